@@ -1,0 +1,1 @@
+"""Searches the schedules of a kernel on real timings."""

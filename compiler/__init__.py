@@ -1,0 +1,1 @@
+"""Tilewright: a tile-level compiler and autotuner for PyTorch programs."""

@@ -1,0 +1,1 @@
+"""Turns torch.fx graphs into programs over named axes."""

@@ -1,0 +1,1 @@
+"""Emits and runs native vector code through LLVM."""

@@ -1,0 +1,1 @@
+"""Emits and launches Triton kernels."""

@@ -1,0 +1,1 @@
+"""Ranks the schedules of a kernel without running them."""

@@ -1,0 +1,1 @@
+"""The IR: definitions over named axes, and the tile programs that they become."""

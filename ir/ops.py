@@ -1,0 +1,67 @@
+"""The pointwise operations and the reductions."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from tilewright.ir.dtypes import DType, Scalar
+
+FLOAT = frozenset({DType.f32, DType.f64})
+INTEGER = frozenset(dtype for dtype in DType if dtype.is_integer)
+BITS = INTEGER | {DType.bool}
+NUMBER = FLOAT | INTEGER
+ORDERED = NUMBER | {DType.bool}
+ANY = frozenset(DType)
+
+
+@dataclass(frozen=True)
+class Op:
+    arity: int
+    accepts: frozenset[DType]  # every operand has the same one of these types, unless the table says otherwise
+    cost: int = 1  # roughly, in vector additions
+    compares: bool = False  # the result is a bool
+
+
+def _ops(names: str, op: Op) -> dict[str, Op]:
+    return dict.fromkeys(names.split(), op)
+
+
+OPS: dict[str, Op] = {
+    **_ops("add sub mul", Op(2, NUMBER)),  # integers wrap
+    **_ops("max min", Op(2, ORDERED)),  # a NaN in either operand is the result
+    **_ops("neg abs", Op(1, NUMBER)),
+    "div": Op(2, FLOAT, cost=4),
+    "fma": Op(3, FLOAT),  # a * b + c, rounded once or twice
+    # Both round toward zero. An integer divisor of 0 is a run-time error; lowest / -1 wraps.
+    "quot": Op(2, INTEGER, cost=40),
+    "rem": Op(2, NUMBER, cost=40),
+    **_ops("and or xor", Op(2, BITS)),
+    "not": Op(1, BITS),
+    **_ops("shl shr", Op(2, INTEGER)),  # a count outside 0 .. bits - 1 shifts every bit out
+    **_ops("lt le eq ne", Op(2, ORDERED, compares=True)),
+    **_ops("floor ceil trunc round", Op(1, FLOAT)),  # round: halves go to even
+    "sqrt": Op(1, FLOAT, cost=4),
+    **_ops("exp log tanh erf", Op(1, FLOAT, cost=16)),
+    **_ops("sin cos tan asin acos atan sinh cosh asinh acosh atanh", Op(1, FLOAT, cost=100)),
+    **_ops("exp2 expm1 log2 log10 log1p erfc lgamma", Op(1, FLOAT, cost=100)),
+    **_ops("pow atan2", Op(2, FLOAT, cost=100)),
+    "where": Op(3, ANY),  # the first operand is a bool; both of the others are evaluated
+    "cast": Op(1, ANY),  # to the node's type, as torch's `to`
+    "bitcast": Op(1, ANY - {DType.bool}, cost=0),  # to the node's type, of the same width
+    "after": Op(2, ANY, cost=0),  # the first operand; the second, of any type, is there for its checks
+}
+
+# A plain reduction folds one operand with a pointwise op.
+FOLDS = {"sum": "add", "prod": "mul", "max": "max", "min": "min"}
+
+# A led reduction of (key, item) keeps a second state beside its leader, a running extreme of the key:
+#   argmax, argmin: the least item among the positions where the key is the extreme (or NaN)
+#   expsum: the sum of exp(key - shift) * item, where shift is the maximum of the key, or 0 if that is infinite
+# Applied to the partial (leader, state) pairs of a split axis, each one is its own merge.
+LEADERS = {"argmax": "max", "argmin": "min", "expsum": "max"}
+COMBINERS = FOLDS | {"argmax": "min", "argmin": "min", "expsum": "add"}
+
+
+def identity(op: str, dtype: DType) -> Scalar:
+    """The value that a combining op leaves its other operand unchanged with."""
+    return {"add": 0, "mul": 1, "max": dtype.lowest, "min": dtype.highest}[op]

@@ -1,0 +1,195 @@
+"""The tile form: loops and assignments over the same expressions as the named-axes form.
+
+A loop's axis has one value at a time. A lane has all its values at once, so an expression is a tile with
+one dimension for each lane that it varies with, and operands broadcast by lane. Tensors here are flat.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, TypeAlias
+
+from tilewright.ir.dtypes import DType
+from tilewright.ir.expr import Expr, Tensor
+from tilewright.ir.index import Axis, Idx, Symbol
+from tilewright.ir.node import Node, Rewriter, free_axes, walk
+
+
+@dataclass(frozen=True, eq=False)
+class Lane(Axis):
+    """A dimension of a tile, `width` wide, of which the first `extent` positions are valid.
+
+    The others are never loaded or stored, raise no error, and count as the identity in a fold or a dot.
+    The extent may depend on the axes of enclosing loops.
+    """
+
+    width: int
+    vector: bool  # on a CPU, this lane runs along a register; a statement unrolls its other lanes
+
+    def map(self, rewrite: Rewriter) -> Any:
+        return Lane(self.name, rewrite(self.extent), self.width, self.vector)
+
+    @cached_property
+    def bounds(self) -> tuple[float, float]:
+        return (0, self.width - 1)
+
+
+@dataclass(frozen=True, eq=False)
+class Var(Expr):
+    """A tile that can be assigned again. It lives to the end of the block of its first assignment."""
+
+    name: str
+    dtype: DType
+    lanes: tuple[Lane, ...]
+
+    def children(self) -> Iterable[Any]:
+        return self.lanes
+
+
+@dataclass(frozen=True, eq=False)
+class Fold(Expr):
+    """`start` combined by `op` with `value` at every position of `lanes`. Always all of an assignment's value."""
+
+    op: str
+    lanes: tuple[Lane, ...]
+    value: Expr
+    start: Expr
+
+    @property
+    def dtype(self) -> DType:  # type: ignore[override]
+        return self.start.dtype
+
+    def children(self) -> Iterable[Any]:
+        return (*self.lanes, self.value, self.start)
+
+    def map(self, rewrite: Rewriter) -> Any:
+        return Fold(self.op, self.lanes, rewrite(self.value), rewrite(self.start))
+
+    @cached_property
+    def free(self) -> frozenset[Axis]:
+        return free_axes(*self.lanes, self.value).difference(self.lanes) | self.start.free
+
+
+@dataclass(frozen=True, eq=False)
+class Dot(Expr):
+    """`start` plus the sum of `left * right` over `lanes`. Always all of an assignment's value."""
+
+    lanes: tuple[Lane, ...]
+    left: Expr
+    right: Expr
+    start: Expr
+
+    @property
+    def dtype(self) -> DType:  # type: ignore[override]
+        return self.start.dtype
+
+    def children(self) -> Iterable[Any]:
+        return (*self.lanes, self.left, self.right, self.start)
+
+    def map(self, rewrite: Rewriter) -> Any:
+        return Dot(self.lanes, rewrite(self.left), rewrite(self.right), rewrite(self.start))
+
+    @cached_property
+    def free(self) -> frozenset[Axis]:
+        return free_axes(*self.lanes, self.left, self.right).difference(self.lanes) | self.start.free
+
+
+@dataclass(frozen=True)
+class Assign:
+    """The value is broadcast to the variable's lanes."""
+
+    var: Var
+    value: Expr
+
+
+@dataclass(frozen=True)
+class Write:
+    tensor: Tensor
+    offset: Idx
+    value: Expr
+    guard: Expr
+    combine: str | None  # as in a Definition
+    atomic: bool  # other lanes or tasks may combine into the same element
+
+
+@dataclass(frozen=True)
+class Store:
+    """Writes at every valid position of `lanes`. All values are computed before any is written."""
+
+    lanes: tuple[Lane, ...]
+    writes: tuple[Write, ...]
+
+
+@dataclass(frozen=True)
+class Prefetch:
+    """A hint with no effect on results. The offset may lie outside the tensor."""
+
+    tensor: Tensor
+    offset: Idx
+
+
+@dataclass(frozen=True)
+class For:
+    axis: Axis
+    body: tuple[Statement, ...]
+    unroll: int = 1
+
+
+@dataclass(frozen=True)
+class If:
+    condition: Expr  # varies with no lane
+    body: tuple[Statement, ...]
+
+
+Statement: TypeAlias = Assign | Store | Prefetch | For | If
+
+
+@dataclass(frozen=True)
+class TileProgram:
+    """The body runs once for each point of the grid, called a task, in any order and in parallel."""
+
+    name: str
+    tensors: tuple[Tensor, ...]
+    symbols: tuple[Symbol, ...]
+    grid: tuple[Axis, ...]  # consecutive tasks step along the last axis
+    body: tuple[Statement, ...]
+    scratch: tuple[Tensor, ...] = ()  # private to a task, and of constant size
+
+    @cached_property
+    def written(self) -> frozenset[Tensor]:
+        stores = (s for s in statements(self.body) if isinstance(s, Store))
+        return frozenset(write.tensor for store in stores for write in store.writes)
+
+
+def lanes_of(*nodes: Any) -> tuple[Lane, ...]:
+    """The lanes that some nodes vary with, by name."""
+    return tuple(sorted((a for a in free_axes(*nodes) if isinstance(a, Lane)), key=lambda lane: lane.order))
+
+
+def statements(body: Iterable[Statement]) -> Iterator[Statement]:
+    """Every statement, nested ones included, in order."""
+    for statement in body:
+        yield statement
+        if isinstance(statement, For | If):
+            yield from statements(statement.body)
+
+
+def operands(statement: Statement) -> tuple[Any, ...]:
+    """The nodes that a statement itself holds."""
+    match statement:
+        case Assign(var, value):
+            return (var, value)
+        case Store(lanes, writes):
+            return (*lanes, *(node for w in writes for node in (w.tensor, w.offset, w.value, w.guard)))
+        case Prefetch(tensor, offset):
+            return (tensor, offset)
+        case For(axis):
+            return (axis,)
+        case If(condition):
+            return (condition,)
+
+
+def nodes(body: Iterable[Statement]) -> Iterator[Node]:
+    return walk(*(node for statement in statements(body) for node in operands(statement)))
