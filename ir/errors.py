@@ -1,0 +1,17 @@
+"""The errors of running a program."""
+
+from __future__ import annotations
+
+# What a kernel writes to its status word. The runtime raises once the kernel has finished.
+BAD_INDEX = 1
+ZERO_DIVISOR = 2
+
+
+class IndexRangeError(IndexError, RuntimeError):
+    """Eager PyTorch raises one or the other, depending on the op."""
+
+
+def error_for(status: int) -> Exception:
+    if status == BAD_INDEX:
+        return IndexRangeError("index out of range")
+    return RuntimeError("ZeroDivisionError")
