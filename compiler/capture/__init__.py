@@ -1,1 +1,1 @@
-"""Turns torch.fx graphs into programs over named axes."""
+"""From a Dynamo graph to ATen graphs (`trace`), and from each of those to a program (`lower`)."""

@@ -1,0 +1,115 @@
+"""Attention as plain ops, so that it is fused by the same rules as any other spelling of it."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from tilewright.capture.composites import widened
+from tilewright.capture.layouts import copy_in_order, memory_order
+from tilewright.capture.sizes import example
+
+aten = torch.ops.aten
+
+
+def _shared_heads(x: Tensor, query: Tensor) -> Tensor:
+    if x.dim() < 3 or query.dim() < 3 or example(x.size(-3)) in (1, example(query.size(-3))):
+        return x
+    group = query.size(-3) // x.size(-3)
+    return x.unsqueeze(-3).expand(*x.shape[:-2], group, *x.shape[-2:]).flatten(-4, -3)
+
+
+def _scores(query: Tensor, key: Tensor, mask: Tensor | None, is_causal: bool, scale: float | None) -> Tensor:
+    if scale is None:
+        scale = 1 / torch.sym_sqrt(query.size(-1)) if example(query.size(-1)) else 1.0  # type: ignore[attr-defined]
+    scores = widened(query) @ widened(key).transpose(-2, -1) * scale
+    if is_causal:
+        rows, columns = (torch.arange(size, device=query.device) for size in scores.shape[-2:])
+        scores = torch.where(columns <= rows.unsqueeze(-1), scores, -math.inf)
+    if mask is None:
+        return scores
+    return torch.where(mask, scores, -math.inf) if mask.dtype is torch.bool else scores + mask
+
+
+def plain_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    *,
+    dtype: torch.dtype,
+    order: Sequence[int],
+) -> Tensor:
+    """`scaled_dot_product_attention`, given the type and the dimension order of eager's result."""
+    if torch.is_autocast_enabled(query.device.type):
+        query, key, value = query.to(dtype), key.to(dtype), value.to(dtype)
+        if attn_mask is not None and attn_mask.is_floating_point():
+            attn_mask = attn_mask.to(dtype)
+    with torch.autocast(query.device.type, enabled=False):
+        if enable_gqa:
+            key, value = _shared_heads(key, query), _shared_heads(value, query)
+        weights = aten._safe_softmax(_scores(query, key, attn_mask, is_causal, scale), -1)
+        if dropout_p > 0:
+            weights = torch.dropout(weights, dropout_p, True)
+        result = (weights @ widened(value)).to(dtype)
+    return result if list(order) == sorted(order) else copy_in_order(result, order)
+
+
+@contextlib.contextmanager
+def attention_as_plain_ops(module: fx.GraphModule) -> Iterator[None]:
+    """Rewrite a Dynamo graph, and put it back afterwards for whoever runs it in eager."""
+    rewritten = []
+    for part in module.modules():
+        if isinstance(part, fx.GraphModule):
+            nodes = [node for node in part.graph.nodes if _is_attention(node)]
+            rewritten.append((part, [(node, node.target, node.kwargs) for node in nodes]))
+            for node in nodes:
+                result = node.meta["example_value"]
+                node.target = plain_attention
+                node.kwargs = {**node.kwargs, "dtype": result.dtype, "order": memory_order(result)}
+            if nodes:
+                part.recompile()
+    try:
+        yield
+    finally:
+        for part, saved in rewritten:
+            for node, target, kwargs in saved:
+                node.target, node.kwargs = target, kwargs
+            if saved:
+                part.recompile()
+
+
+def _is_attention(node: fx.Node) -> bool:
+    if node.target is not torch.nn.functional.scaled_dot_product_attention:
+        return False
+    # A subclass, such as a nested or a distributed tensor, has its own idea of attention.
+    examples = [source.meta.get("example_value") for source in (node, *node.all_input_nodes)]
+    tensors = [x for x in examples if isinstance(x, Tensor)]
+    return examples[0] is not None and all(type(x) is torch._subclasses.FakeTensor for x in tensors)
+
+
+def fused_forward(op: torch._ops.OpOverload, *args: Any, **kwargs: Any) -> Any:
+    """A fused forward op, in a graph with no backward."""
+    given = dict(zip((argument.name for argument in op._schema.arguments), args, strict=False)) | kwargs
+    if given.get("dropout_p") or given.get("return_debug_mask") or given.get("compute_log_sumexp"):
+        return NotImplemented
+    query = given["query"]
+    key, value = (_shared_heads(given[name], query) for name in ("key", "value"))
+    mask, is_causal = given.get("attn_mask", given.get("attn_bias")), given.get("is_causal", False)
+    if is_causal and not query.is_cpu and example(query.size(-2)) != example(key.size(-2)):
+        return NotImplemented  # accelerators' kernels differ in which corner the mask starts from
+    scores = _scores(query, key, mask, is_causal, given.get("scale"))
+    result = aten._safe_softmax(scores, -1) @ widened(value)
+    normaliser = scores.logsumexp(-1)
+    normaliser = torch.where(normaliser == -math.inf, 0.0, normaliser)
+    # The other results only carry state to the backward op.
+    return (result, normaliser, *[None] * (len(op._schema.returns) - 2))

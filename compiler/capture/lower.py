@@ -1,0 +1,291 @@
+"""Turns an ATen graph into a program: definitions for the ops in the table, and calls for the rest."""
+
+from __future__ import annotations
+
+import logging
+import operator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import fx
+from torch.utils._pytree import tree_leaves
+
+from tilewright.capture.builder import Builder
+from tilewright.capture.errors import DeclinedError, UnsupportedOpError, require
+from tilewright.capture.ops import LOWERINGS
+from tilewright.capture.origins import origin_of
+from tilewright.capture.sizes import SYMBOLIC, expression
+from tilewright.capture.values import DTYPES, Layout, Value
+from tilewright.ir.expr import Tensor, dense_tensor
+from tilewright.ir.index import Index, Symbol
+from tilewright.ir.program import Argument, Call, Definition, Opaque, Program, View, leaves
+
+aten = torch.ops.aten
+log = logging.getLogger("tilewright")
+
+_ASSERTS = ("aten._assert_", "aten._functional_assert_", "aten.sym_constrain_range")
+_SIZE_QUERIES = ("aten.sym_",)
+
+
+@dataclass(frozen=True)
+class Captured:
+    program: Program
+    constants: tuple[Any, ...]  # the program's last inputs, after the graph's own arguments
+    device: torch.device
+
+
+def lower(graph_module: fx.GraphModule, *, strict: bool) -> Captured:
+    return _GraphLowering(graph_module, strict).run()
+
+
+def _device_of(graph: fx.Graph) -> torch.device:
+    for node in graph.nodes:
+        example = node.meta.get("val")
+        for item in example if isinstance(example, list | tuple) else (example,):
+            if isinstance(item, torch.Tensor) and item.device.type not in ("cpu", "meta"):
+                return item.device
+    return torch.device("cpu")
+
+
+class _GraphLowering:
+    def __init__(self, module: fx.GraphModule, strict: bool) -> None:
+        self.module = module
+        self.strict = strict
+        self.builder = Builder(_device_of(module.graph))
+        # A node stands for a Value, an Opaque, an index, a literal, or a tuple of those.
+        self.values: dict[fx.Node, Any] = {}
+        self.inputs: list[Tensor | Opaque | Symbol] = []
+        self.constants: dict[Tensor | Opaque, Any] = {}
+        self.opaque_constants: dict[int, Opaque] = {}
+        self.updates: dict[Tensor, Tensor] = {}
+        self.on_demand: set[Tensor | Opaque] = set()  # results of calls that are dropped unless used
+        self.reported: set[str] = set()
+
+    def run(self) -> Captured:
+        graph = self.module.graph
+        self.take_inputs(graph.find_nodes(op="placeholder"))
+        for node in graph.nodes:
+            if node.op == "get_attr":
+                self.values[node] = self.attribute(node)
+            elif node.op == "call_function":
+                self.values[node] = self.operation(node)
+            elif node.op not in ("placeholder", "output"):
+                raise ValueError(f"{node.format_node()} is not part of an ATen graph")
+        outputs = tuple(map(self.argument, tree_leaves(graph.output_node().args[0])))
+        steps, used = self.needed_steps(outputs)
+        constants = {key: item for key, item in self.constants.items() if key in used}
+        program = Program((*self.inputs, *constants), steps, outputs, tuple(self.updates.items()))
+        return Captured(program, tuple(constants.values()), self.builder.device)
+
+    def needed_steps(self, outputs: Argument) -> tuple[tuple[Definition | Call, ...], set[Any]]:
+        """Without the work that no output or effect needs, such as the second result of most poolings."""
+        used: set[Any] = set(self.updates.values())
+
+        def use(argument: Argument) -> None:
+            used.update(leaf.tensor if isinstance(leaf, View) else leaf for leaf in leaves(argument))
+
+        use(outputs)
+        steps = []
+        for step in reversed(self.builder.steps):
+            if isinstance(step, Definition):
+                if step.tensor not in used:
+                    continue
+                used.update(step.reads)
+            elif step.result in self.on_demand and step.result not in used:
+                continue
+            else:
+                use(step.operands)
+            steps.append(step)
+        return tuple(reversed(steps)), used
+
+    def take_inputs(self, nodes: list[fx.Node]) -> None:
+        examples = [node.meta.get("val") for node in nodes]
+        for example in examples:
+            self.builder.sizes.bind(example)
+        for example in examples:
+            if self.is_plain(example):
+                self.builder.sizes.bind_all((*example.shape, *example.stride()))
+        for node, example in zip(nodes, examples, strict=True):
+            name = self.builder.name(node.meta.get("input_name") or node.name)
+            entry, value = self.receive(name, example)
+            self.inputs.append(value if isinstance(value, Symbol) else entry)
+            self.values[node] = value
+        self.input_tensors = {entry for entry in self.inputs if isinstance(entry, Tensor)}
+
+    def is_plain(self, example: Any) -> bool:
+        return (
+            isinstance(example, torch.Tensor)
+            and example.dtype in DTYPES
+            and example.layout is torch.strided
+            and example.device == self.builder.device
+            and not (example.is_nested or example.is_conj() or example.is_neg())
+        )
+
+    def layout(self, example: Any) -> Layout:
+        require(self.is_plain(example), "a tensor of a type, layout or device that kernels do not handle")
+        index = self.builder.sizes.index
+        shape, strides = tuple(map(index, example.shape)), tuple(map(index, example.stride()))
+        return Layout(DTYPES[example.dtype], shape, strides, expression(example.storage_offset()))
+
+    def receive(self, name: str, example: Any) -> tuple[Tensor | Opaque, Any]:
+        """The program's name for something that torch hands over, and what the graph's nodes take it for."""
+        try:
+            if isinstance(example, torch.SymInt):
+                return Opaque(name), self.builder.sizes.index(example)
+            layout = self.layout(example)
+        except DeclinedError:
+            return Opaque(name), Opaque(name)
+        tensor = Tensor(name, layout.dtype, layout.shape, layout.strides)
+        return tensor, Value.of(tensor, layout.start)
+
+    def attribute(self, node: fx.Node) -> Any:
+        item = operator.attrgetter(str(node.target))(self.module)
+        entry, value = self.receive(self.builder.name(node.name.lstrip("_")), item)
+        self.constants[entry] = item
+        return value
+
+    def constant(self, item: Any) -> Opaque:
+        if id(item) not in self.opaque_constants:
+            self.opaque_constants[id(item)] = entry = Opaque(self.builder.name("constant"))
+            self.constants[entry] = item
+        return self.opaque_constants[id(item)]
+
+    def operation(self, node: fx.Node) -> Any:
+        first = self.values.get(node.args[0]) if node.args and isinstance(node.args[0], fx.Node) else None
+        if node.target is operator.getitem and isinstance(first, tuple):
+            return first[node.args[1]]  # type: ignore[index]
+        builder, example = self.builder, node.meta.get("val")
+        builder.node, builder.origin = node, origin_of(node)
+        op = builder.origin.op
+        is_aten = isinstance(node.target, torch._ops.OpOverload)
+        if isinstance(example, (*SYMBOLIC, int, float)) and (not is_aten or op.startswith(_SIZE_QUERIES)):
+            return self.size_arithmetic(node, example)
+        if node.target is aten._assert_tensor_metadata.default:
+            return None  # tracing has checked it
+        if op.startswith(_ASSERTS) or node.target is operator.getitem:
+            return self.call(node)
+        mark = len(builder.steps)
+        try:
+            return self.update(node) if node.target is aten.copy_.default else self.define(node)
+        except DeclinedError as reason:
+            del builder.steps[mark:]
+            if self.strict:
+                raise UnsupportedOpError(builder.origin, str(reason)) from None
+            if op not in self.reported:
+                self.reported.add(op)
+                log.info("%s runs in ATen: %s", op, reason)
+            return self.call(node)
+
+    def size_arithmetic(self, node: fx.Node, example: Any) -> Any:
+        if isinstance(example, torch.SymInt):
+            known = self.receive(node.name, example)[1]
+            if not isinstance(known, Opaque):
+                return known
+        result = self.call(node)
+        if not isinstance(node.target, torch._ops.HigherOrderOperator):
+            self.on_demand.add(self.builder.steps[-1].result)  # type: ignore[union-attr, arg-type]
+        return result
+
+    def define(self, node: fx.Node) -> Any:
+        lowering = LOWERINGS.get(node.target)
+        if lowering is None or "val" not in node.meta:
+            raise DeclinedError("it has no lowering")
+        example = node.meta["val"]
+        examples = example if isinstance(example, list | tuple) else (example,)
+        self.builder.results = [None if item is None else self.layout(item) for item in examples]
+        args, kwargs = fx.map_arg((node.args, node.kwargs), self.operand)
+        result = lowering(self.builder, *args, **kwargs)
+        return tuple(result) if isinstance(result, list) else result
+
+    def operand(self, node: fx.Node) -> Any:
+        """What a lowering is given for a node."""
+        value, example = self.values[node], node.meta.get("val")
+        if not isinstance(value, Opaque):
+            return value
+        if isinstance(example, torch.SymFloat):
+            return self.builder.sizes.real(example)
+        # Eager lets a scalar tensor on the host take part in an accelerator's ops.
+        on_host = isinstance(example, torch.Tensor) and example.is_cpu and example.dtype in DTYPES
+        movable = on_host and example.dim() == 0 and self.builder.device.type != "cpu"  # type: ignore[union-attr]
+        require(movable, "an operand that only torch can read")
+        moved = Tensor(self.builder.name(f"{node.name}_moved"), DTYPES[example.dtype], (), ())  # type: ignore[union-attr]
+        device = (("device", self.constant(self.builder.device)),)
+        self.builder.steps.append(
+            Call("aten._to_copy.default", (value,), device, moved, (self.builder.origin,))
+        )
+        return Value.of(moved)
+
+    def update(self, node: fx.Node) -> Value:
+        """The `copy_` that ends the mutation of an input."""
+        builder = self.builder
+        target, source = fx.map_arg(node.args[:2], self.operand)
+        old = target.seen
+        require(old in self.input_tensors and old not in self.updates, "it writes to part of an input")
+        new = source.tensor
+        fits = source.is_whole and (new.dtype, new.shape, new.strides) == (old.dtype, old.shape, old.strides)
+        if not (fits and builder.definitions.pop(new, None)):  # popped, so that it serves one update only
+            new = builder.copy(Layout(old.dtype, old.shape, old.strides), source.expand(old.shape)).tensor
+        self.updates[old] = new
+        return Value(new, old.shape, target.indices, old, target.start)
+
+    def call(self, node: fx.Node) -> Any:
+        target, example = node.target, node.meta.get("val")
+        path = str(target) if isinstance(target, torch._ops.OpOverload) else self.constant(target)
+        args = tuple(map(self.argument, node.args))
+        kwargs = tuple((key, self.argument(item)) for key, item in node.kwargs.items())
+        unpacked = isinstance(example, list | tuple) and len(example) > 0
+        examples: Any = example if unpacked else (example,)
+        entries, values = zip(*(self.receive(self.builder.name(node.name), x) for x in examples), strict=True)
+        self.builder.steps.append(
+            Call(path, args, kwargs, entries if unpacked else entries[0], (self.builder.origin,))
+        )
+        if getattr(target, "is_view", False) or target is aten._unsafe_view.default:
+            values = tuple(self.snapshot(value) if isinstance(value, Value) else value for value in values)
+        return values if unpacked else values[0]
+
+    def snapshot(self, alias: Value) -> Value:
+        """Kernels read a copy of a view that ATen made, since passes take each tensor for its own storage."""
+        seen = alias.tensor
+        copy = dense_tensor(self.builder.name(f"{seen.name}_copy"), seen.dtype, seen.shape)
+        self.builder.steps.append(Call("aten.clone.default", (seen,), (), copy, (self.builder.origin,)))
+        self.on_demand.add(copy)
+        return Value(copy, alias.shape, alias.indices, seen, alias.start)
+
+    def argument(self, item: Any) -> Argument:
+        """An fx argument, as torch is to see it."""
+        if isinstance(item, fx.Node):
+            return self.argument(self.values[item])
+        if isinstance(item, Value):
+            return item.seen
+        if item is None or isinstance(item, Opaque | Index | bool | int | float | str):
+            return item
+        if isinstance(item, torch.SymInt):
+            return self.builder.sizes.index(item)
+        if isinstance(item, list) or (isinstance(item, tuple) and not hasattr(item, "_fields")):
+            return tuple(map(self.argument, item))
+        return self.container(item)
+
+    def container(self, item: Any) -> Opaque:
+        """Anything but a list. One that holds nodes, such as a dict of operands, is rebuilt by a call."""
+        nodes: list[fx.Node] = []
+        fx.map_arg(item, nodes.append)
+        if not nodes:
+            return self.constant(item)
+        result = Opaque(self.builder.name("container"))
+        args = tuple(map(self.argument, nodes))
+        self.builder.steps.append(
+            Call(self.constant(_Refill(item)), args, (), result, (self.builder.origin,))
+        )
+        return result
+
+
+class _Refill:
+    """Puts values in the places of a container's nodes."""
+
+    def __init__(self, container: Any) -> None:
+        self.template = fx.map_arg(container, lambda _: _Refill)
+
+    def __call__(self, *values: Any) -> Any:
+        remaining = iter(values)
+        return fx.node.map_aggregate(self.template, lambda item: next(remaining) if item is _Refill else item)

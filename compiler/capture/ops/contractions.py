@@ -1,0 +1,221 @@
+"""Matrix products and convolutions, each a sum of products of two plain loads."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tilewright.capture.builder import Builder, Target, reduction, scalar
+from tilewright.capture.errors import require
+from tilewright.capture.ops.creation import inside, padded
+from tilewright.capture.ops.table import lowers
+from tilewright.capture.values import Layout, Point, Shape, Value, point
+from tilewright.ir.dtypes import DType
+from tilewright.ir.expr import Expr, at_least, const, where
+from tilewright.ir.index import Idx, ceil_div, nonnegative
+
+
+def _check_types(*operands: Value | None) -> None:
+    dtypes = {x.dtype for x in operands if x is not None}
+    require(len(dtypes) == 1 and DType.bool not in dtypes, "operands of mixed or boolean types")
+
+
+def _product(b: Builder, target: Target, left: Value, right: Value) -> Value:
+    """`left @ right`, for operands with the same batch dimensions, or a vector on the right."""
+    (k,) = over = point(left.shape[-1:], "k")
+
+    def element(at: Point) -> Expr:
+        if right.rank == 1:
+            return reduction("sum", over, left.widened((*at, k)) * right.widened((k,)))
+        return reduction("sum", over, left.widened((*at[:-1], k)) * right.widened((*at[:-2], k, at[-1])))
+
+    return b.define(target, element, b.out.shape)
+
+
+@lowers("mm.default bmm.default mv dot vdot")
+def matmul(b: Builder, left: Value, right: Value) -> Value:
+    _check_types(left, right)
+    return _product(b, b.out, left, right)
+
+
+@lowers("addmm.default baddbmm.default addmv")
+def add_matmul(b: Builder, bias: Value, left: Value, right: Value, *, beta: Any = 1, alpha: Any = 1) -> Value:
+    _check_types(bias, left, right)
+    dtype = left.dtype.compute
+    # A factor of 0 means that its operand is ignored, NaN and all.
+    total = b.zeros((), dtype) if alpha == 0 else _product(b, "product", left, right)
+    if beta == 0:
+        return b.map(b.out, lambda p: p * scalar(alpha, dtype), total)
+    return b.map(b.out, lambda p, c: p * scalar(alpha, dtype) + c * scalar(beta, dtype), total, bias)
+
+
+@dataclass(frozen=True)
+class Geometry:
+    """Tap `r` of position `o` in the small image meets `stride * o + dilation * r - padding` in the large."""
+
+    stride: Shape
+    padding: Shape
+    dilation: Shape
+    groups: Idx
+
+    @staticmethod
+    def of(rank: int, stride: Any, padding: Any, dilation: Any, groups: Idx = 1) -> Geometry:
+        return Geometry(per_dim(stride, rank), per_dim(padding, rank), per_dim(dilation, rank), groups)
+
+    def reach(self, positions: Sequence[Idx], taps: Sequence[Idx]) -> Point:
+        """Positions in the padded large image."""
+        steps = zip(positions, taps, self.stride, self.dilation, strict=True)
+        return tuple(stride * o + dilation * r for o, r, stride, dilation in steps)
+
+    def pad(self, b: Builder, large: Value, positions: Shape, taps: Shape, fill: Any = 0) -> Value:
+        last = self.reach([size - 1 for size in positions], [size - 1 for size in taps])
+        return _framed(b, large, self.padding, [index + 1 for index in last], fill)
+
+
+def per_dim(setting: Any, rank: int) -> Shape:
+    items = tuple(setting) if isinstance(setting, list | tuple) else (setting,)
+    return items * rank if len(items) == 1 else items
+
+
+def _framed(b: Builder, x: Value, before: Sequence[Idx], sizes: Sequence[Idx], fill: Any = 0) -> Value:
+    """`x`, padded as far as it takes to read `sizes` elements of its last dimensions from `-before`."""
+    lead = x.rank - len(sizes)
+    spare = (have - need for have, need in zip(x.shape[lead:], sizes, strict=True))
+    if all(shift == 0 for shift in before) and all(map(nonnegative, spare)):
+        return x
+    return padded(b, "padded", x, before, (*x.shape[:lead], *sizes), const(fill, x.dtype))
+
+
+def _gather_taps(
+    b: Builder, target: Target, large: Value, weight: Value, shape: Shape, how: Geometry
+) -> Value:
+    """The small image from the large one: an ordinary convolution."""
+    source = how.pad(b, large, shape[2:], weight.shape[2:])
+    k, *taps = over = point(weight.shape[1:], "k")
+
+    def element(at: Point) -> Expr:
+        n, c, *positions = at
+        channel = c // (shape[1] // how.groups) * weight.shape[1] + k
+        activation = source.widened((n, channel, *how.reach(positions, taps)))
+        return reduction("sum", over, activation * weight.widened((c, k, *taps)))
+
+    return b.define(target, element, shape)
+
+
+def _spread_taps(b: Builder, small: Value, weight: Value, shape: Shape, how: Geometry) -> Value:
+    """The large image from the small one: a transposed convolution.
+
+    Position `stride * q + phase` meets only the taps `stride * t + phase`, each at `q - t` in the small
+    image. So every phase is an ordinary convolution, and no zeros are put between the pixels.
+    """
+    dims = range(len(how.stride))
+    # With a stride of 1 the dilation stays a step in the image; otherwise it becomes gaps between taps.
+    steps = [how.dilation[d] if how.stride[d] == 1 else 1 for d in dims]
+    gaps = [1 if how.stride[d] == 1 else how.dilation[d] for d in dims]
+    counts = [ceil_div(gaps[d] * (weight.shape[2 + d] - 1) + 1, how.stride[d]) for d in dims]
+    weight = _spaced(b, weight, gaps, [counts[d] * how.stride[d] for d in dims])
+    skipped = [how.padding[d] % how.stride[d] for d in dims]
+    rows = [ceil_div(shape[2 + d] + skipped[d], how.stride[d]) for d in dims]
+    halo = [steps[d] * (counts[d] - 1) for d in dims]
+    before = [halo[d] - how.padding[d] // how.stride[d] for d in dims]
+    source = _framed(b, small, before, [rows[d] + halo[d] for d in dims])
+    inputs, outputs = weight.shape[0] // how.groups, weight.shape[1]
+    k, *taps = over = point((inputs, *counts), "k")
+
+    def element(at: Point) -> Expr:
+        (n, c), row, phase = at[:2], at[2::2], at[3::2]
+        channel = c // outputs * inputs + k
+        activation = source.widened((n, channel, *(row[d] + halo[d] - steps[d] * taps[d] for d in dims)))
+        tap = weight.widened((channel, c % outputs, *(how.stride[d] * taps[d] + phase[d] for d in dims)))
+        return reduction("sum", over, activation * tap)
+
+    phases = b.define("phases", element, (*shape[:2], *(n for d in dims for n in (rows[d], how.stride[d]))))
+    whole = phases.reshape((*shape[:2], *(rows[d] * how.stride[d] for d in dims)))
+    return whole.view(shape, lambda at: (*at[:2], *(at[2 + d] + skipped[d] for d in dims)))
+
+
+def _spaced(b: Builder, weight: Value, gaps: Sequence[Idx], sizes: Sequence[Idx]) -> Value:
+    """The weight with its taps `gaps` apart, and zeros between and after them."""
+    if tuple(sizes) == weight.shape[2:]:
+        return weight
+
+    def element(at: Point) -> Expr:
+        taps = [index // gap for index, gap in zip(at[2:], gaps, strict=True)]
+        guard = inside(taps, weight.shape[2:])
+        for index, gap in zip(at[2:], gaps, strict=True):
+            guard &= at_least(0, index % gap)
+        return where(guard, weight.at((*at[:2], *taps), guard), 0)
+
+    return b.define("taps", element, (*weight.shape[:2], *sizes))
+
+
+def _weight_gradient(b: Builder, target: Layout, large: Value, small: Value, how: Geometry) -> Value:
+    source = how.pad(b, large, small.shape[2:], target.shape[2:])
+    n, *positions = over = point((small.shape[0], *small.shape[2:]), "k")
+
+    def element(at: Point) -> Expr:
+        c, k, *taps = at
+        channel = c // (target.shape[0] // how.groups) * target.shape[1] + k
+        activation = source.widened((n, channel, *how.reach(positions, taps)))
+        return reduction("sum", over, activation * small.widened((n, c, *positions)))
+
+    return b.define(target, element)
+
+
+@lowers("convolution")
+def convolution(
+    b: Builder,
+    x: Value,
+    weight: Value,
+    bias: Value | None,
+    stride: Any,
+    padding: Any,
+    dilation: Any,
+    transposed: bool,
+    output_padding: Any,
+    groups: Idx,
+) -> Value:
+    _check_types(x, weight, bias)
+    require(x.rank == weight.rank and x.shape[1] != 0, "an input with no batch dimension or no channels")
+    how, shape = Geometry.of(x.rank - 2, stride, padding, dilation, groups), b.out.shape
+    if transposed:
+        total = _spread_taps(b, x, weight, shape, how)
+    else:
+        total = _gather_taps(b, b.out if bias is None else "product", x, weight, shape, how)
+    if bias is None:
+        return b.copy(b.out, total) if transposed else total
+    return b.define(b.out, lambda at: total.at(at) + bias.widened(at[1:2]))
+
+
+@lowers("convolution_backward")
+def convolution_backward(
+    b: Builder,
+    grad: Value,
+    x: Value,
+    weight: Value,
+    bias_sizes: Any,
+    stride: Any,
+    padding: Any,
+    dilation: Any,
+    transposed: bool,
+    output_padding: Any,
+    groups: Idx,
+    output_mask: Sequence[bool],
+) -> list[Value | None]:
+    _check_types(grad, x, weight)
+    how = Geometry.of(x.rank - 2, stride, padding, dilation, groups)
+    large, small = (grad, x) if transposed else (x, grad)
+
+    def of_input(target: Layout) -> Value:
+        if transposed:
+            return _gather_taps(b, target, grad, weight, x.shape, how)
+        return b.copy(target, _spread_taps(b, grad, weight, x.shape, how))
+
+    gradients: tuple[Callable[[Layout], Value], ...] = (
+        of_input,
+        lambda target: _weight_gradient(b, target, large, small, how),
+        lambda target: b.fold(target, "sum", grad.shape, [0, *range(2, grad.rank)], grad.widened),
+    )
+    wanted = zip(gradients, b.results, output_mask, strict=True)
+    return [gradient(layout) if needed else None for gradient, layout, needed in wanted]
