@@ -54,7 +54,7 @@ def to_text(
     *,
     origins: bool = False,
 ) -> str:
-    """A whole file for a program, a kernel or a tile program; for any part of one, a fragment for messages."""
+    """A whole file for a program, a kernel or a tile program; for a part of one, a fragment for messages."""
     if isinstance(item, Program):
         return _Printer(origins).program(item)
     if isinstance(item, Kernel):
@@ -182,7 +182,7 @@ class _Expressions:
                 when = "" if guard is TRUE else f" when {self.operand(guard)}"
                 return f"{self.operand(tensor)}[{self.operands(indices)}{when}]", ATOM
             case Const(value, dtype):
-                literal = _literal(value, dtype)
+                literal = literal_text(value, dtype)
                 return literal if dtype is DType.bool else f"{dtype.name}({literal})", ATOM
             case Polynomial():
                 return self.polynomial(node.terms), SUM
@@ -218,7 +218,7 @@ class _Expressions:
 
         def operand(arg: Expr, level: int = 0) -> str:
             if isinstance(arg, Const) and arg.dtype is implied:
-                return _literal(arg.value, arg.dtype)
+                return literal_text(arg.value, arg.dtype)
             return self.operand(arg, level)
 
         if op in syntax.INFIX and len(args) == 2:
@@ -408,7 +408,7 @@ def _signed(text: str) -> Text:
     return text, UNARY if text.startswith("-") else ATOM
 
 
-def _literal(value: Scalar, dtype: DType) -> str:
+def literal_text(value: Scalar, dtype: DType) -> str:
     """The shortest of a few spellings that reads back as the same value of this type."""
     if dtype.is_float and dtype is not DType.f64 and math.isfinite(value):
         for digits in (3, 6, 7, 8):
