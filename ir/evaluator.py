@@ -68,18 +68,31 @@ def run_kernel(kernel: Kernel, tensors: Mapping[str, torch.Tensor], symbols: Map
 def run_tiles(program: TileProgram, tensors: Sequence[torch.Tensor], sizes: Sequence[int]) -> None:
     """Writes in place. Offsets count from each tensor's first element, whatever its shape."""
     known: dict[Any, int] = dict(zip(program.symbols, sizes, strict=True))
-    memory: dict[Any, Array] = {}
-    for declared, tensor in zip(program.tensors, tensors, strict=True):
-        length = tensor.untyped_storage().nbytes() // tensor.element_size() - int(tensor.storage_offset())
-        if all(node in known for node in walk(declared) if isinstance(node, Symbol)):
-            length = min(length, evaluate(declared.span, known))
-        memory[declared] = as_array(tensor.detach().as_strided((max(length, 0),), (1,)))
+    views = map(as_array, flat_views(program, tensors, sizes))
+    memory: dict[Any, Array] = dict(zip(program.tensors, views, strict=True))
     for task in itertools.product(*(range(evaluate(axis.extent, known)) for axis in program.grid)):
         known.update(zip(program.grid, task, strict=True))
         for scratch in program.scratch:
             memory[scratch] = np.full(evaluate(scratch.span, known), arithmetic.unspecified(scratch.dtype))
         with np.errstate(all="ignore"):
             _execute(program.body, memory, known)
+
+
+def flat_views(
+    program: TileProgram, tensors: Sequence[torch.Tensor], sizes: Sequence[int]
+) -> list[torch.Tensor]:
+    """The memory that a tile program may touch through each of its tensors."""
+    known = dict(zip(program.symbols, sizes, strict=True))
+    views = []
+    for declared, tensor in zip(program.tensors, tensors, strict=True):
+        storage, size = tensor.untyped_storage(), declared.dtype.size
+        start = int(tensor.storage_offset()) * tensor.element_size() // size
+        length = storage.nbytes() // size - start
+        if all(node in known for node in walk(declared) if isinstance(node, Symbol)):
+            length = min(length, evaluate(declared.span, known))
+        view = torch.empty(0, dtype=arithmetic.torch_type(declared.dtype))
+        views.append(view.set_(storage, start, (max(length, 0),)))
+    return views
 
 
 class _Values:
