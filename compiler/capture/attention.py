@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, fx
 
 from tilewright.capture.composites import widened
@@ -15,6 +17,8 @@ from tilewright.capture.layouts import copy_in_order, memory_order
 from tilewright.capture.sizes import example
 
 aten = torch.ops.aten
+
+_PADDING_MASK = 1  # the `mask_type` of a mask of shape (batch, keys)
 
 
 def _shared_heads(x: Tensor, query: Tensor) -> Tensor:
@@ -89,7 +93,7 @@ def attention_as_plain_ops(module: fx.GraphModule) -> Iterator[None]:
 
 
 def _is_attention(node: fx.Node) -> bool:
-    if node.target is not torch.nn.functional.scaled_dot_product_attention:
+    if node.target is not F.scaled_dot_product_attention:
         return False
     # A subclass, such as a nested or a distributed tensor, has its own idea of attention.
     examples = [source.meta.get("example_value") for source in (node, *node.all_input_nodes)]
@@ -113,3 +117,47 @@ def fused_forward(op: torch._ops.OpOverload, *args: Any, **kwargs: Any) -> Any:
     normaliser = torch.where(normaliser == -math.inf, 0.0, normaliser)
     # The other results only carry state to the backward op.
     return (result, normaliser, *[None] * (len(op._schema.returns) - 2))
+
+
+def multi_head_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    width: int,
+    heads: int,
+    qkv_weight: Tensor,
+    qkv_bias: Tensor,
+    out_weight: Tensor,
+    out_bias: Tensor,
+    mask: Tensor | None = None,
+    need_weights: bool = True,
+    average_weights: bool = True,
+    mask_type: int | None = None,
+) -> tuple[Tensor, Tensor | None]:
+    """The inference path of `nn.MultiheadAttention`. Its mask is true, or not 0, where a key is hidden."""
+    projections = zip((query, key, value), qkv_weight.chunk(3), qkv_bias.chunk(3), strict=True)
+    q, k, v = (F.linear(*operands).unflatten(-1, (heads, -1)).transpose(1, 2) for operands in projections)
+    if mask is not None:
+        mask = mask[:, None, None] == 0 if mask_type == _PADDING_MASK else mask == 0
+    weights = _scores(q, k, mask, False, None).softmax(-1)
+    mixed = (weights @ widened(v)).to(query.dtype).transpose(1, 2).flatten(2)
+    shown = (weights.mean(1) if average_weights else weights) if need_weights else None
+    return F.linear(mixed, out_weight, out_bias), shown
+
+
+def encoder_layer(x: Tensor, width: int, heads: int, *settings: Any) -> Tensor:
+    """The inference path of `nn.TransformerEncoderLayer`."""
+    projections, (use_gelu, norm_first, eps) = settings[:4], settings[4:7]
+    norms, up, down = (settings[7:9], settings[9:11]), settings[11:13], settings[13:15]
+    mask, mask_type = (*settings[15:], None, None)[:2]
+
+    def attend(x: Tensor) -> Tensor:
+        return multi_head_attention(x, x, x, width, heads, *projections, mask, False, True, mask_type)[0]  # type: ignore[call-arg]
+
+    def feed_forward(x: Tensor) -> Tensor:
+        return F.linear((F.gelu if use_gelu else F.relu)(F.linear(x, *up)), *down)  # type: ignore[operator]
+
+    for block, (gain, shift) in zip((attend, feed_forward), norms, strict=True):
+        norm = functools.partial(F.layer_norm, normalized_shape=(width,), weight=gain, bias=shift, eps=eps)
+        x = x + block(norm(x)) if norm_first else norm(x + block(x))
+    return x

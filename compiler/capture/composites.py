@@ -99,3 +99,109 @@ def dropout(x: Tensor, p: float, train: bool | None) -> tuple[Tensor, Tensor]:
         return x, torch.ones_like(x, dtype=torch.bool)
     kept = torch.rand(x.shape, dtype=torch.float32, device=x.device) >= p
     return widened(x) * kept * (1 / (1 - p) if p < 1 else 0.0), kept
+
+
+@composite("addbmm.default")
+def add_summed_products(x: Tensor, left: Tensor, right: Tensor, **factors: Any) -> Tensor:
+    return torch.addmm(x, left.transpose(0, 1).flatten(1), right.flatten(0, 1), **factors)
+
+
+@composite("binary_cross_entropy.default")
+def binary_cross_entropy(
+    x: Tensor, target: Tensor, weight: Tensor | None = None, reduction: int = 1
+) -> Tensor:
+    x, target = widened(x), widened(target)
+    for name, operand in (("input", x), ("target", target)):
+        in_range = ((operand >= 0) & (operand <= 1)).all()
+        aten._assert_async.msg(in_range, f"all elements of {name} should be between 0 and 1")
+    loss = (target - 1) * (-x).log1p().clamp_min(-100) - target * x.log().clamp_min(-100)
+    loss = loss if weight is None else loss * weight
+    return (lambda x: x, torch.mean, torch.sum)[reduction](loss)
+
+
+@composite("_cdist_forward.default")
+def all_distances(x: Tensor, y: Tensor, p: float, compute_mode: int | None) -> Any:
+    if _is_empty(x) or _is_empty(y):
+        return NotImplemented
+    return torch.linalg.vector_norm(x.unsqueeze(-2) - y.unsqueeze(-3), p, -1)
+
+
+@composite("_pdist_forward.default")
+def pair_distances(x: Tensor, p: float = 2) -> Any:
+    if _is_empty(x):
+        return NotImplemented
+    first, second = torch.triu_indices(x.size(0), x.size(0), 1, device=x.device)
+    return torch.linalg.vector_norm(x[first] - x[second], p, -1)
+
+
+@composite("angle.default")
+def angle(x: Tensor) -> Tensor:
+    x = widened(x)
+    return torch.where(x.isnan(), x, (x < 0).to(x.dtype) * math.pi)
+
+
+@composite("masked_scatter.default")
+def masked_scatter(x: Tensor, mask: Tensor, source: Tensor) -> Any:
+    if mask.dtype is not torch.bool or source.dtype is not x.dtype or _is_empty(source):
+        return NotImplemented
+    x, mask = torch.broadcast_tensors(x, mask)
+    ranks = (mask.flatten().cumsum(0) - 1).clamp_min(0)
+    return torch.where(mask, source.flatten().index_select(0, ranks).view(x.shape), x)
+
+
+@composite("take.default")
+def take(x: Tensor, index: Tensor) -> Any:
+    if index.dtype is not torch.int64 or _is_empty(x):
+        return NotImplemented
+    return aten.index.Tensor(x.flatten(), [index])
+
+
+@composite("put.default")
+def put(x: Tensor, index: Tensor, source: Tensor, accumulate: bool = False) -> Any:
+    if index.dtype is not torch.int64 or example(index.numel()) != example(source.numel()):
+        return NotImplemented
+    return x.flatten().index_put([index.flatten()], source.flatten(), accumulate).view(x.shape)
+
+
+def _segment_of_each(starts: Tensor, length: int) -> Tensor:
+    """For each of `length` positions, the last segment that starts at or before it."""
+    marks = starts.new_zeros(length + 1).index_add(0, starts, torch.ones_like(starts))
+    return marks[:length].cumsum(0) - 1
+
+
+@composite("_embedding_bag.default _embedding_bag_forward_only.default")
+def embedding_bag(
+    weight: Tensor,
+    ids: Tensor,
+    offsets: Tensor,
+    scale_grad_by_freq: bool = False,
+    mode: int = 0,
+    sparse: bool = False,
+    per_sample_weights: Tensor | None = None,
+    include_last_offset: bool = False,
+    padding_idx: int = -1,
+) -> Any:
+    if ids.dim() != 1 or _is_empty(ids) or _is_empty(offsets):
+        return NotImplemented
+    kind = ("sum", "mean", "max")[mode]
+    starts = offsets[:-1] if include_last_offset else offsets
+    bags = _segment_of_each(starts.long(), ids.size(0))
+    counted = (ids != padding_idx).unsqueeze(1)
+    sizes = bags.new_zeros(starts.shape).index_add(0, bags, counted.squeeze(1).long())
+    rows = widened(weight.index_select(0, ids))
+    if per_sample_weights is not None:
+        rows = rows * per_sample_weights.unsqueeze(1)
+    shape = (starts.size(0), weight.size(1))
+    if kind != "max":
+        total = rows.new_zeros(shape).index_add(0, bags, rows.masked_fill(~counted, 0))
+        return total / sizes.clamp_min(1).unsqueeze(1) if kind == "mean" else total, bags, sizes, sizes
+    peaks = rows.new_full(shape, -math.inf).index_reduce(
+        0, bags, rows.masked_fill(~counted, -math.inf), "amax"
+    )
+    last = ids.size(0) - 1
+    places = torch.where(
+        counted & (rows == peaks[bags]), torch.arange(last + 1, device=ids.device)[:, None], last
+    )
+    winners = ids[places.new_full(shape, last).index_reduce(0, bags, places, "amin")]
+    empty = (sizes == 0).unsqueeze(1)
+    return peaks.masked_fill(empty, 0), bags, sizes, winners.masked_fill(empty, 0)

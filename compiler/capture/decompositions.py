@@ -12,7 +12,7 @@ from torch._decomp import decomposition_table
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 from torch.utils._pytree import tree_leaves
 
-from tilewright.capture.attention import fused_forward
+from tilewright.capture.attention import encoder_layer, fused_forward, multi_head_attention
 from tilewright.capture.composites import COMPOSITES
 from tilewright.capture.layouts import copy_in_order, memory_order, same_strides
 from tilewright.capture.ops.table import overloads
@@ -42,7 +42,7 @@ _BORROWED = """
     nll_loss_forward nll_loss_backward nll_loss2d_forward nll_loss2d_backward
 
     eye linspace logspace hann_window tril triu tril_indices triu_indices diag_embed block_diag stack roll
-    rot90 take channel_shuffle pixel_shuffle pixel_unshuffle im2col col2im _chunk_cat
+    rot90 channel_shuffle pixel_shuffle pixel_unshuffle im2col col2im _chunk_cat
     embedding_dense_backward select_backward slice_backward diagonal_backward unfold_backward
     _unsafe_masked_index _unsafe_masked_index_put_accumulate max_unpool2d max_unpool3d
 
@@ -79,14 +79,13 @@ _PER_TENSOR: dict[str, Callable[..., Any]] = {
 def decompositions(training: bool) -> dict[Any, Callable[..., Any]]:
     rules = {op: decomposition_table[op] for op in overloads(_BORROWED) if op in decomposition_table}
     rules |= {op: rule for names, rule in COMPOSITES.items() for op in overloads(names)}
+    if not training:
+        rules |= {op: functools.partial(fused_forward, op) for op in overloads(_FUSED_ATTENTION)}
+        rules[torch.ops.aten._native_multi_head_attention.default] = multi_head_attention
+        rules[torch.ops.aten._transformer_encoder_layer_fwd.default] = encoder_layer
     table: dict[Any, Callable[..., Any]] = {
         op: functools.partial(_like_eager, op, rule) for op, rule in rules.items()
     }
-    if not training:
-        table |= {
-            op: functools.partial(_like_eager, op, functools.partial(fused_forward, op))
-            for op in overloads(_FUSED_ATTENTION)
-        }
     for name in _FOREACH.split():
         for op in overloads(f"_foreach_{name}"):
             if str(op) not in ("aten._foreach_addcdiv.Tensor", "aten._foreach_addcmul.Tensor"):

@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves
 from tilewright.capture.builder import Builder
 from tilewright.capture.errors import DeclinedError, UnsupportedOpError, require
 from tilewright.capture.ops import LOWERINGS
-from tilewright.capture.origins import origin_of
+from tilewright.capture.origins import op_name, origin_of
 from tilewright.capture.sizes import SYMBOLIC, expression
 from tilewright.capture.values import DTYPES, Layout, Value
 from tilewright.ir.expr import Tensor, dense_tensor
@@ -46,6 +46,11 @@ def _device_of(graph: fx.Graph) -> torch.device:
             if isinstance(item, torch.Tensor) and item.device.type not in ("cpu", "meta"):
                 return item.device
     return torch.device("cpu")
+
+
+def _is_effect_token(node: fx.Node) -> bool:
+    """A token is traced as a tensor, but passed as None."""
+    return any(op_name(user) == "with_effects" and user.args[0] is node for user in node.users)
 
 
 class _GraphLowering:
@@ -100,7 +105,7 @@ class _GraphLowering:
         return tuple(reversed(steps)), used
 
     def take_inputs(self, nodes: list[fx.Node]) -> None:
-        examples = [node.meta.get("val") for node in nodes]
+        examples = [None if _is_effect_token(node) else node.meta.get("val") for node in nodes]
         for example in examples:
             self.builder.sizes.bind(example)
         for example in examples:
@@ -232,8 +237,13 @@ class _GraphLowering:
     def call(self, node: fx.Node) -> Any:
         target, example = node.target, node.meta.get("val")
         path = str(target) if isinstance(target, torch._ops.OpOverload) else self.constant(target)
-        args = tuple(map(self.argument, node.args))
-        kwargs = tuple((key, self.argument(item)) for key, item in node.kwargs.items())
+
+        def passed(item: Any) -> Argument:
+            # A schema takes a list for a tuple, but a Python function may tell them apart.
+            return self.argument(list(item) if isinstance(item, tuple) and isinstance(path, str) else item)
+
+        args = tuple(map(passed, node.args))
+        kwargs = tuple((key, passed(item)) for key, item in node.kwargs.items())
         unpacked = isinstance(example, list | tuple) and len(example) > 0
         examples: Any = example if unpacked else (example,)
         entries, values = zip(*(self.receive(self.builder.name(node.name), x) for x in examples), strict=True)
@@ -255,14 +265,15 @@ class _GraphLowering:
     def argument(self, item: Any) -> Argument:
         """An fx argument, as torch is to see it."""
         if isinstance(item, fx.Node):
-            return self.argument(self.values[item])
+            value = self.values[item]
+            return self.argument(list(value) if isinstance(value, tuple) else value)
         if isinstance(item, Value):
             return item.seen
         if item is None or isinstance(item, Opaque | Index | bool | int | float | str):
             return item
         if isinstance(item, torch.SymInt):
             return self.builder.sizes.index(item)
-        if isinstance(item, list) or (isinstance(item, tuple) and not hasattr(item, "_fields")):
+        if isinstance(item, list):
             return tuple(map(self.argument, item))
         return self.container(item)
 
