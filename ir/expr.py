@@ -84,7 +84,9 @@ class Expr(Node):
         return apply("not", self)
 
     def __bool__(self) -> bool:
-        raise TypeError("an IR expression has no truth value; use `where`")
+        if self.dtype is DType.bool and isinstance(self, Apply | NonNegative | Const):
+            raise TypeError("a condition in the IR has no truth value; use `where`")
+        return True
 
 
 @dataclass(frozen=True, eq=False)

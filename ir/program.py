@@ -139,10 +139,14 @@ class Program:
     updates: tuple[tuple[Tensor, Tensor], ...] = ()
 
     @cached_property
+    def returned(self) -> frozenset[Tensor]:
+        return frozenset(tensors_in(self.outputs))
+
+    @cached_property
     def visible(self) -> frozenset[Tensor]:
         """The tensors that torch sees: they live in torch's memory, with eager's strides."""
         in_calls = [t for step in self.steps if isinstance(step, Call) for t in (*step.reads, *step.writes)]
-        return frozenset((*tensors_in(self.inputs), *tensors_in(self.outputs), *in_calls))
+        return frozenset((*tensors_in(self.inputs), *self.returned, *in_calls))
 
 
 @dataclass(frozen=True)

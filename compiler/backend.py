@@ -1,0 +1,93 @@
+"""The `torch.compile` backend."""
+
+from __future__ import annotations
+
+import dataclasses
+import logging
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import fx
+from torch._guards import tracing
+from torch._subclasses.fake_tensor import unset_fake_temporarily
+
+from tilewright.capture.errors import UnsupportedOpError
+from tilewright.capture.lower import lower
+from tilewright.capture.trace import Boxed, trace
+from tilewright.faults import FallbackWarning, describe_fault
+from tilewright.options import OptionError, Options, parse_options
+from tilewright.passes.plan import Plan
+from tilewright.pipeline import plan_program
+from tilewright.runtime.engine import Engine
+from tilewright.runtime.executable import executable
+from tilewright.targets import engine_for
+
+log = logging.getLogger("tilewright")
+
+# Is shown the plan of each graph that gets compiled.
+Observer = Callable[[Plan, Engine], None]
+
+_warned_devices: set[str] = set()
+
+
+def backend(
+    module: fx.GraphModule,
+    example_inputs: Sequence[Any],
+    *,
+    options: Mapping[str, Any] | None = None,
+    mode: str | None = None,
+) -> Callable[..., Any]:
+    return compile_module(module, example_inputs, parse_options(options, mode))
+
+
+def compile_module(
+    module: fx.GraphModule, example_inputs: Sequence[Any], options: Options, observe: Observer | None = None
+) -> Callable[..., Any]:
+    if options.freeze and any(isinstance(x, torch.nn.Parameter) and x.is_inference() for x in example_inputs):
+        log.info("not freezing weights made in inference_mode: writes to them can't be seen")
+        options = dataclasses.replace(options, freeze=False)
+    return trace(module, example_inputs, partial(_compile_graph, options=options, observe=observe))
+
+
+def _compile_graph(
+    graph: fx.GraphModule, static_inputs: frozenset[int], options: Options, observe: Observer | None
+) -> Boxed:
+    program = None
+    try:
+        captured = lower(graph, strict=options.strict)
+        program = captured.program
+        engine = engine_for(captured.device, options.target)
+        if engine is None:
+            _warn_once_about(captured.device)
+            return _eager(graph)
+        # Tuning runs real tensors, whatever mode the graph was traced in.
+        with unset_fake_temporarily(), tracing(None):
+            plan = plan_program(program, engine, options, static_inputs)
+            if observe:
+                observe(plan, engine)
+            return executable(plan, engine, captured.constants)
+    except (UnsupportedOpError, OptionError):
+        raise
+    except Exception as error:
+        fault = describe_fault(error, program)
+        if options.strict:
+            raise fault from error
+        log.debug("compiler fault", exc_info=error)
+        warnings.warn(
+            f"This graph fell back to eager after a compiler fault. {fault}", FallbackWarning, stacklevel=2
+        )
+        return _eager(graph)
+
+
+def _warn_once_about(device: torch.device) -> None:
+    if device.type not in _warned_devices:
+        _warned_devices.add(device.type)
+        message = f"Tilewright generates no code for {device.type} tensors, so they run in eager"
+        warnings.warn(message, FallbackWarning, stacklevel=2)
+
+
+def _eager(graph: fx.GraphModule) -> Boxed:
+    return lambda inputs: graph(*inputs)

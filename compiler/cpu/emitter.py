@@ -1,0 +1,168 @@
+"""Translates a tile program of register tiles to LLVM IR.
+
+The module exports `void name(i64 *arguments, i64 *pointers, i64 task, void *scratch, i32 *status)`. `arguments`
+has a pair for each tensor and then each symbol: the argument is `pointers[first] + second`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import reduce
+
+from tilewright.cpu.builder import Builder, Value, constant, integer
+from tilewright.cpu.instructions import Instructions
+from tilewright.cpu.target import CpuTarget
+from tilewright.cpu.values import ZEROS, Frame, Point, Values, points
+from tilewright.ir.ops import identity
+from tilewright.ir.tile import Assign, Fold, For, If, Prefetch, Statement, Store, TileProgram
+
+ALIGNMENT = 64
+
+
+def aligned(size: int) -> int:
+    return -(-size // ALIGNMENT) * ALIGNMENT
+
+
+def scratch_offsets(program: TileProgram) -> list[int]:
+    """Where each scratch tensor starts, in bytes, and last the size of them all."""
+    offsets = [0]
+    for tensor in program.scratch:
+        assert isinstance(tensor.numel, int)
+        offsets.append(offsets[-1] + aligned(tensor.numel * tensor.dtype.size))
+    return offsets
+
+
+def emit(
+    program: TileProgram, target: CpuTarget, is_linkable: Callable[[str], bool] = lambda _: False
+) -> str:
+    return _Emitter(program, is_linkable).module(target)
+
+
+class _Emitter:
+    def __init__(self, program: TileProgram, is_linkable: Callable[[str], bool]) -> None:
+        self.program = program
+        self.builder = Builder()
+        self.frame = Frame(self.builder, Instructions(self.builder, is_linkable))
+        self.metadata: list[str] = []
+
+    def module(self, target: CpuTarget) -> str:
+        program, b, names = self.program, self.builder, self.frame.names
+        tensors = (*program.tensors, *program.scratch)
+        names |= {tensor: Value(f"%t{number}", "ptr") for number, tensor in enumerate(tensors)}
+        names |= {symbol: Value(f"%s{number}", "i64") for number, symbol in enumerate(program.symbols)}
+        parameters = [f"ptr noalias {names[tensor].text}" for tensor in tensors]
+        parameters += [
+            *(str(names[symbol]) for symbol in program.symbols),
+            "i64 %task",
+            "ptr noalias %status",
+        ]
+
+        task = Value("%task", "i64")
+        for axis in reversed(program.grid):
+            count = Values(self.frame, ()).at(axis.extent, {})
+            names[axis] = task if axis is program.grid[0] else b.binary("urem", task, count)
+            task = b.binary("udiv", task, count)
+        self._block(program.body)
+        if fault := self.frame.fault:
+            code = b.get(fault)
+            with b.only_if(b.binary("icmp ne", code, 0)):
+                b.do(f"store atomic {code}, ptr %status monotonic, align 4")
+
+        bits = 8 * target.vector_bytes
+        return "\n".join(
+            [
+                f'target triple = "{target.triple}"',
+                f"{ZEROS.text} = private constant [128 x i8] zeroinitializer, align 64",
+                f"define internal void @task({', '.join(parameters)}) alwaysinline #0 {{",
+                *b.entry,
+                *b.lines,
+                "  ret void\n}",
+                *self._entry_point(),
+                *b.declarations.values(),
+                f'attributes #0 = {{ nounwind "no-builtins" "min-legal-vector-width"="{bits}" "prefer-vector-width"="{bits}" }}',
+                *self.metadata,
+            ]
+        )
+
+    def _entry_point(self) -> list[str]:
+        program, b = self.program, Builder()
+
+        def element(array: str, position: Value) -> Value:
+            return b.value(
+                f"load i64, {b.value(f'getelementptr i64, ptr {array}, {position}', 'ptr')}", "i64"
+            )
+
+        def argument(number: int) -> Value:
+            slot, added = (element("%arguments", integer(2 * number + half)) for half in (0, 1))
+            return b.binary("add", element("%pointers", slot), added)
+
+        count = len(program.tensors)
+        arguments = [b.convert("inttoptr", argument(number), "ptr") for number in range(count)]
+        arguments += [
+            b.value(f"getelementptr i8, ptr %scratch, i64 {at}", "ptr")
+            for at in scratch_offsets(program)[:-1]
+        ]
+        arguments += [argument(count + number) for number in range(len(program.symbols))]
+        b.do(f"call void @task({''.join(f'{value}, ' for value in arguments)}i64 %task, ptr %status)")
+        header = f"define void @{program.name}(ptr %arguments, ptr %pointers, i64 %task, ptr %scratch, ptr %status) #0 {{"
+        return [header, *b.lines, "  ret void\n}"]
+
+    def _block(self, body: tuple[Statement, ...]) -> None:
+        b, frame = self.builder, self.frame
+        for statement in body:
+            match statement:
+                case For(axis, inner, unroll):
+                    with b.loop(Values(frame, ()).at(axis.extent, {}), self._loop_hints(unroll)) as position:
+                        frame.names[axis] = position
+                        self._block(inner)
+                case If(condition, inner):
+                    with b.only_if(Values(frame, ()).at(condition, {})):
+                        self._block(inner)
+                case Assign(var, value):
+                    folded = value.lanes if isinstance(value, Fold) else ()
+                    values = Values(frame, var.lanes + folded)
+                    results = [
+                        (
+                            point,
+                            self._fold(value, values, point)
+                            if isinstance(value, Fold)
+                            else values.at(value, point),
+                        )
+                        for point in points(var.lanes)
+                    ]
+                    for point, result in results:
+                        b.set(frame.variable(var, point), result)
+                case Store(lanes, writes):
+                    values = Values(frame, lanes)
+                    prepared = [[values.prepare(write, point) for point in points(lanes)] for write in writes]
+                    for write, tile in zip(writes, prepared, strict=True):
+                        values.store(write, tile)
+                    b.forget()
+                case Prefetch(tensor, offset):
+                    address = Values(frame, ()).address(tensor, offset, {})
+                    b.call("llvm.prefetch.p0", None, address, *(integer(flag, "i32") for flag in (0, 2, 1)))
+
+    def _fold(self, fold: Fold, values: Values, point: Point) -> Value:
+        b, dtype = self.builder, fold.dtype
+
+        def combine(left: Value, right: Value) -> Value:
+            return values.apply(fold.op, [left, right], dtype, dtype)
+
+        result = reduce(combine, (values.at(fold.value, point | inner) for inner in points(fold.lanes)))
+        if values.vector in fold.lanes:
+            result = b.widen(result, values.vector.width)
+            if valid := values.valid():
+                result = b.select(valid, result, constant(identity(fold.op, dtype), dtype))
+            while result.lanes > 1:
+                half = result.lanes // 2
+                result = combine(
+                    *(b.shuffle(result, result, range(start, start + half)) for start in (0, half))
+                )
+            result = b.extract(result, 0)
+        return combine(values.at(fold.start, point), result)
+
+    def _loop_hints(self, unroll: int) -> str:
+        number = len(self.metadata)
+        hint = f'!"llvm.loop.unroll.count", i32 {unroll}' if unroll > 1 else '!"llvm.loop.unroll.disable"'
+        self.metadata.append(f"!{number} = distinct !{{!{number}, !{{{hint}}}}}")
+        return f"!{number}"

@@ -1,0 +1,67 @@
+"""Compiles tile programs for a CPU, and runs them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+import torch
+
+from tilewright.cache import Cache
+from tilewright.cpu import arena
+from tilewright.cpu.emitter import emit
+from tilewright.cpu.jit import Object, compile_object, link, torch_symbol
+from tilewright.cpu.segment import Segment
+from tilewright.cpu.target import CpuTarget, host
+from tilewright.cpu.threads import Team, driver_source
+from tilewright.ir.index import Symbol
+from tilewright.ir.printer import to_text
+from tilewright.ir.tile import TileProgram
+from tilewright.passes.plan import Launch
+
+# Code stays mapped for the life of the process, once for each distinct program.
+_libraries: dict[tuple[CpuTarget, TileProgram], Any] = {}
+
+
+@cache
+def _team() -> Team:
+    return Team(
+        Cache().remember(("driver", repr(host())), lambda: compile_object(driver_source(host()), host()))
+    )
+
+
+class CpuEngine:
+    joins_launches = True
+
+    def __init__(self, target: CpuTarget, threads: int) -> None:
+        self.target = target
+        self.machine = target.machine(threads)
+        self.device = torch.device("cpu")
+        self.identity = f"{target!r} {self.machine!r}"
+
+    def source(self, program: TileProgram) -> str:
+        return emit(program, self.target, self._is_linkable)
+
+    def compile(self, program: TileProgram) -> Object:
+        key = ("object", repr(self.target), to_text(program))
+        return Cache().remember(key, lambda: compile_object(self.source(program), self.target))
+
+    def load(self, launches: Sequence[Launch], external: Sequence[str], symbols: Sequence[Symbol]) -> Segment:
+        addresses: dict[int, int] = {}
+
+        def address_of(program: TileProgram) -> int:
+            if id(program) not in addresses:
+                if (self.target, program) not in _libraries:
+                    _libraries[self.target, program] = link(self.compile(program))
+                addresses[id(program)] = _libraries[self.target, program][program.name]
+            return addresses[id(program)]
+
+        return Segment(launches, external, symbols, address_of, _team())
+
+    def allocate_weight(self, size: int, dtype: torch.dtype) -> torch.Tensor:
+        return arena.allocate(size * dtype.itemsize).view(dtype)
+
+    def _is_linkable(self, name: str) -> bool:
+        # On Arm, SLEEF's functions may expect a calling convention of their own.
+        return self.target.is_x86 and self.target.runs_here and torch_symbol(name) is not None

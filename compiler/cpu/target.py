@@ -1,0 +1,85 @@
+"""The CPUs that code can be generated for."""
+
+from __future__ import annotations
+
+import platform
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+import llvmlite.binding as llvm
+
+from tilewright.passes.machine import Machine
+
+_AVX2 = ("avx2", "fma", "f16c", "bmi2")
+_AVX512 = (*_AVX2, "avx512f", "avx512vl", "avx512bw", "avx512dq")
+
+
+@dataclass(frozen=True)
+class CpuTarget:
+    triple: str
+    cpu: str
+    features: tuple[str, ...]  # as LLVM writes them: "+avx2", "-avx512f"
+    vector_bytes: int
+    registers: int
+
+    @property
+    def is_x86(self) -> bool:
+        return self.triple.startswith("x86_64")
+
+    @property
+    def runs_here(self) -> bool:
+        wanted = {feature for feature in self.features if feature.startswith("+")}
+        return self.triple == host().triple and wanted.issubset(host().features)
+
+    def machine(self, threads: int) -> Machine:
+        return Machine(False, threads, self.vector_bytes, self.registers, *_cache_sizes())
+
+
+def _enabled(features: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(f"+{feature}" for feature in features)
+
+
+@cache
+def host() -> CpuTarget:
+    triple, cpu = llvm.get_process_triple(), llvm.get_host_cpu_name()
+    try:
+        flags = dict(llvm.get_host_cpu_features())
+    except RuntimeError:  # LLVM can't list them on some systems; the CPU's name implies them
+        flags = {}
+    if not triple.startswith("x86_64"):
+        flags["neon"] = True
+        vector_bytes, registers = 16, 32
+    elif all(flags.get(feature) for feature in _AVX512):
+        vector_bytes, registers = 64, 32
+    else:
+        vector_bytes, registers = 32 if flags.get("avx2") else 16, 16
+    features = tuple(f"{'+' if present else '-'}{name}" for name, present in sorted(flags.items()))
+    return CpuTarget(triple, cpu, features, vector_bytes, registers)
+
+
+@cache
+def named_targets() -> dict[str, CpuTarget]:
+    x86 = host().triple if host().is_x86 else "x86_64-unknown-linux-gnu"
+    arm = "aarch64-unknown-linux-gnu" if host().is_x86 else host().triple
+    return {
+        "cpu": host(),
+        "cpu:avx2": CpuTarget(x86, "x86-64-v3", _enabled(_AVX2), 32, 16),
+        "cpu:avx512": CpuTarget(x86, "x86-64-v4", _enabled(_AVX512), 64, 32),
+        "cpu:neon": CpuTarget(arm, "generic", ("+neon",), 16, 32),
+        "cpu:apple": CpuTarget("arm64-apple-macosx12.0.0", "apple-m1", ("+neon",), 16, 32),
+    }
+
+
+@cache
+def _cache_sizes() -> tuple[int, int]:
+    """Of one core's L1 and L2 data caches."""
+    sizes = {"1": 32 << 10, "2": 4 << 20 if platform.system() == "Darwin" else 1 << 20}
+    for folder in Path("/sys/devices/system/cpu/cpu0/cache").glob("index*"):
+        try:
+            level, kind, size = ((folder / name).read_text().strip() for name in ("level", "type", "size"))
+            if kind != "Instruction":
+                sizes[level] = int(size.removesuffix("K")) << 10
+        except (OSError, ValueError):
+            continue
+    return sizes["1"], sizes["2"]

@@ -1,0 +1,77 @@
+"""Runs the driver on torch's OpenMP threads, so that no second pool fights them, or else on Python's."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from importlib.resources import files
+
+import torch
+
+from tilewright.cpu.jit import Object, link, torch_symbol
+from tilewright.cpu.target import CpuTarget
+
+OPENMP = ("GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads")
+
+_forked = False
+
+
+def _note_fork() -> None:
+    global _forked
+    _forked = True
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_note_fork)
+
+
+def thread_count() -> int:
+    """A forked child has the parent's pool but none of its threads, and would wait for them for ever."""
+    return 1 if _forked else torch.get_num_threads()
+
+
+def driver_source(target: CpuTarget) -> str:
+    hint, argument = ("llvm.x86.sse2.pause", "") if target.is_x86 else ("llvm.aarch64.hint", "i32 1")
+    return "\n".join(
+        [
+            f'target triple = "{target.triple}"',
+            files("tilewright.cpu").joinpath("driver.ll").read_text(),
+            f"declare void @{hint}({argument[:3]})",
+            f"define internal void @relax() alwaysinline {{\n  call void @{hint}({argument})\n  ret void\n}}",
+        ]
+    )
+
+
+@cache
+def _pool() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(thread_name_prefix="tilewright")
+
+
+class Team:
+    """Calls release the GIL."""
+
+    def __init__(self, driver: Object) -> None:
+        self._library = link(driver)
+        self.openmp = [torch_symbol(name) or 0 for name in OPENMP]
+        self._work = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64)(
+            self._library["work"]
+        )
+        self._work_in_team = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int32)(
+            self._library["work_in_team"]
+        )
+
+    def run(self, job: int, threads: int) -> None:
+        if threads == 1:
+            self._work(job, 0, 1)
+        elif all(self.openmp):
+            self._work_in_team(job, threads)
+        else:
+            helpers = [_pool().submit(self._work, job, me, threads) for me in range(1, threads)]
+            try:
+                self._work(job, 0, threads)
+            finally:
+                for helper in helpers:
+                    if not helper.cancel():
+                        helper.result()

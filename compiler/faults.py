@@ -1,0 +1,34 @@
+"""What happens when the compiler itself fails."""
+
+from __future__ import annotations
+
+import hashlib
+
+from tilewright.cache import cache_folder, write_atomically
+from tilewright.ir.printer import to_text
+from tilewright.ir.program import Program
+from tilewright.passes.blame import Blamed
+
+
+class CompilerFault(RuntimeError):
+    """A bug in Tilewright. Unless `strict` is set, the graph runs in eager instead."""
+
+
+class FallbackWarning(UserWarning):
+    """A whole graph runs in eager PyTorch."""
+
+
+def describe_fault(error: Exception, program: Program | None) -> CompilerFault:
+    cause = error.__cause__ if isinstance(error, Blamed) else error
+    lines = [f"Tilewright failed with {type(cause).__name__}: {cause}"]
+    if isinstance(error, Blamed):
+        lines.append(f"  in {error}")
+    if program is not None:
+        try:
+            text = to_text(program, origins=True).encode()
+            path = cache_folder() / "faults" / f"{hashlib.sha256(text).hexdigest()[:16]}.tile"
+            write_atomically(path, text)
+            lines.append(f"  The program that reproduces it is saved as {path}")
+        except OSError as problem:
+            lines.append(f"  The program could not be saved: {problem}")
+    return CompilerFault("\n".join(lines))

@@ -1,0 +1,40 @@
+"""From a captured program to a plan."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+
+from tilewright.cache import Cache
+from tilewright.ir.expr import Tensor
+from tilewright.ir.printer import to_text
+from tilewright.ir.program import Kernel, Program
+from tilewright.options import Options
+from tilewright.passes.blame import blaming
+from tilewright.passes.pipeline import optimise
+from tilewright.passes.plan import Plan, Scheduled, make_plan
+from tilewright.passes.scheduling import apply_schedule, space_of
+from tilewright.runtime.engine import Engine
+
+
+def plan_program(
+    program: Program, engine: Engine, options: Options, static_inputs: Collection[int] = ()
+) -> Plan:
+    cache, machine = Cache(), engine.machine
+    candidates = (program.inputs[position] for position in static_inputs) if options.freeze else ()
+    frozen = frozenset(value for value in candidates if isinstance(value, Tensor))
+    settings = (engine.identity, repr(options))
+    key = ("graph", *settings, *sorted(tensor.name for tensor in frozen), to_text(program, origins=True))
+    optimised = cache.remember(key, lambda: optimise(program, machine, frozen))
+
+    def scheduled(kernel: Kernel) -> Scheduled:
+        schedule = space_of(kernel, machine).default
+        return Scheduled(schedule, apply_schedule(kernel, schedule, machine))
+
+    chosen: dict[Kernel, Scheduled] = {}
+    for instance in optimised.instances:
+        if (kernel := instance.kernel) not in chosen:
+            with blaming(instance.name, instance.origins):
+                chosen[kernel] = cache.remember(
+                    ("tiles", *settings, to_text(kernel)), lambda: scheduled(kernel)
+                )  # noqa: B023
+    return make_plan(optimised, chosen)

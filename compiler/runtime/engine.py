@@ -1,0 +1,33 @@
+"""What the runtime asks of a target."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+import torch
+
+from tilewright.ir.dtypes import DType
+from tilewright.ir.index import Symbol
+from tilewright.passes.machine import Machine
+from tilewright.passes.plan import Launch
+
+# Takes a tensor for each external buffer, and the value of each symbol.
+Runner = Callable[[Sequence[torch.Tensor], tuple[int, ...]], None]
+
+
+class Engine(Protocol):
+    machine: Machine
+    device: torch.device
+    identity: str  # tells apart all hardware and settings that could change the code
+    joins_launches: bool  # it runs many launches at once, and finds memory for the buffers between them
+
+    def load(
+        self, launches: Sequence[Launch], external: Sequence[str], symbols: Sequence[Symbol]
+    ) -> Runner: ...
+
+    def allocate_weight(self, size: int, dtype: torch.dtype) -> torch.Tensor: ...
+
+
+def torch_dtype(dtype: DType) -> torch.dtype:
+    return getattr(torch, dtype.torch_name)

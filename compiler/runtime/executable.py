@@ -1,0 +1,213 @@
+"""Turns a plan into one straight-line Python function: allocate, launch, call, view.
+
+The source holds only generated names and integers. Everything else reaches it through its globals.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+
+from tilewright.ir.expr import Tensor
+from tilewright.ir.index import Idx, Index, Symbol
+from tilewright.ir.program import Argument, Call, Opaque, View, leaves
+from tilewright.passes.plan import Launch, Plan
+from tilewright.runtime.engine import Engine, torch_dtype
+from tilewright.runtime.frozen import Preparation
+from tilewright.runtime.sizes import python_source
+
+Step = Call | list[Launch]
+
+
+def executable(plan: Plan, engine: Engine, constants: Sequence[Any] = ()) -> Callable[[list[Any]], list[Any]]:
+    """The function takes the inputs before the constants. It empties that list, to free each after its last use."""
+    writer = _Writer(plan, engine, constants)
+    exec(compile(writer.source(), "<tilewright plan>", "exec"), writer.globals)
+    return writer.globals["run"]
+
+
+def _view(base: torch.Tensor, shape: Sequence[int], strides: Sequence[int], offset: int) -> torch.Tensor:
+    return base.as_strided(shape, strides, base.storage_offset() + offset)
+
+
+def _laid_out(
+    tensor: torch.Tensor, dtype: torch.dtype, shape: tuple[int, ...], strides: tuple[int, ...]
+) -> torch.Tensor:
+    """What an op really returns need not have the strides that tracing predicted and that kernels rely on."""
+    if tensor.shape != shape or tensor.dtype != dtype:
+        raise RuntimeError(
+            f"an op returned {tensor.dtype}{list(tensor.shape)}, but was traced as {dtype}{list(shape)}"
+        )
+    if tensor._is_zerotensor() or tensor.is_neg():
+        tensor = tensor.clone()
+    if tensor.stride() == strides or all(
+        n < 2 or a == b for n, a, b in zip(shape, tensor.stride(), strides, strict=True)
+    ):
+        return tensor
+    result = torch.empty_strided(shape, strides, dtype=dtype, device=tensor.device)
+    once = tuple(slice(None) if stride else slice(1) for stride in strides)
+    result[once] = tensor[once]
+    return result
+
+
+class _Writer:
+    def __init__(self, plan: Plan, engine: Engine, constants: Sequence[Any]) -> None:
+        self.plan, self.engine, self.constants = plan, engine, constants
+        self.globals: dict[str, Any] = {
+            "empty_strided": torch.empty_strided,
+            "view": _view,
+            "laid_out": _laid_out,
+        }
+        self.lines: list[str] = []
+        self.variables: dict[str, str] = {}  # by the name of a buffer or an opaque value
+        self.symbols: dict[Symbol, str] = {}
+        self.numbers = itertools.count()
+
+    def source(self) -> str:
+        plan = self.plan
+        steps: list[Step] = []
+        for step in plan.steps:
+            if (
+                isinstance(step, Launch)
+                and self.engine.joins_launches
+                and steps
+                and isinstance(steps[-1], list)
+            ):
+                steps[-1].append(step)
+            else:
+                steps.append([step] if isinstance(step, Launch) else step)
+        touched = [self._touched(step) for step in steps]
+        last_use = {name: position for position, names in enumerate(touched) for name in names}
+        last_use |= dict.fromkeys(self._names(plan.outputs), len(steps))
+        self._take_inputs()
+        if plan.prepare:
+            preparation = Preparation(plan.prepare, self.engine, needed=last_use.keys())
+            sources = self._tuple(self.variables[name] for name in preparation.sources)
+            self.lines.append(
+                f"{self._tuple(map(self._declare, preparation.results))} = {self._global(preparation)}({sources})"
+            )
+        for position, (step, names) in enumerate(zip(steps, touched, strict=True)):
+            if isinstance(step, Call):
+                self._call(step)
+            else:
+                self._launch(step, later={name for name in names if last_use[name] > position})
+            finished = [
+                self.variables.pop(name)
+                for name in names
+                if last_use[name] == position and name in self.variables
+            ]
+            if finished and position + 1 < len(steps):
+                self.lines.append(f"del {', '.join(finished)}")
+        self.lines.append(f"return {self._argument(plan.outputs)}")
+        return "\n    ".join(["def run(inputs):", *self.lines])
+
+    def _memory_name(self, value: Tensor | Opaque) -> str:
+        return self.plan.visible[value.name].name if isinstance(value, Tensor) else value.name
+
+    def _names(self, argument: Argument) -> list[str]:
+        values = (leaf.tensor if isinstance(leaf, View) else leaf for leaf in leaves(argument))
+        return [self._memory_name(value) for value in values if isinstance(value, Tensor | Opaque)]
+
+    def _touched(self, step: Step) -> list[str]:
+        if isinstance(step, Call):
+            return list(dict.fromkeys(self._names((*step.operands, step.result))))
+        return list(_buffers(step))
+
+    def _global(self, value: Any) -> str:
+        name = f"g{len(self.globals)}"
+        self.globals[name] = value
+        return name
+
+    def _declare(self, name: str) -> str:
+        self.variables[name] = f"v{next(self.numbers)}"
+        return self.variables[name]
+
+    def _tuple(self, items: Iterable[str]) -> str:
+        return f"({''.join(f'{item}, ' for item in items)})"
+
+    def _sizes(self, indices: Iterable[Idx]) -> str:
+        return self._tuple(python_source(index, self.symbols) for index in indices)
+
+    def _take_inputs(self) -> None:
+        inputs = self.plan.inputs
+        names = [f"v{next(self.numbers)}" if isinstance(x, Symbol) else self._declare(x.name) for x in inputs]
+        given = len(inputs) - len(self.constants)
+        self.lines += [f"{self._tuple(names[:given])} = inputs", "inputs.clear()"]
+        if self.constants:
+            self.lines.append(f"{self._tuple(names[given:])} = {self._global(tuple(self.constants))}")
+        self.symbols = {x: name for x, name in zip(inputs, names, strict=True) if isinstance(x, Symbol)}
+        for value, name in zip(inputs, names, strict=True):
+            for method, sizes in (
+                (("size", value.shape), ("stride", value.strides)) if isinstance(value, Tensor) else ()
+            ):
+                for dim, size in enumerate(sizes):
+                    if isinstance(size, Symbol) and size not in self.symbols:
+                        self.symbols[size] = f"s{len(self.symbols)}"
+                        self.lines.append(f"{self.symbols[size]} = {name}.{method}({dim})")
+        self.lines.append(f"sizes = {self._tuple(self.symbols.values())}")
+
+    def _allocate(self, tensor: Tensor) -> str:
+        place = f"dtype={self._global(torch_dtype(tensor.dtype))}, device={self._global(self.engine.device)}"
+        variable = self._declare(tensor.name)
+        self.lines.append(
+            f"{variable} = empty_strided({self._sizes(tensor.shape)}, {self._sizes(tensor.strides)}, {place})"
+        )
+        return variable
+
+    def _launch(self, launches: list[Launch], later: set[str]) -> None:
+        owners = {owner.name: owner for owner in self.plan.visible.values()} if later else {}
+        external = []
+        for name, memory in _buffers(launches).items():
+            if name not in self.variables and (name in later or not self.engine.joins_launches):
+                self._allocate(owners.get(name, memory))
+            if name in self.variables:
+                external.append(name)
+        runner = self.engine.load(launches, external, list(self.symbols))
+        self.lines.append(
+            f"{self._global(runner)}({self._tuple(self.variables[name] for name in external)}, sizes)"
+        )
+
+    def _call(self, call: Call) -> None:
+        if isinstance(call.target, str):
+            target = self._global(functools.reduce(getattr, call.target.split("."), torch.ops))
+        else:
+            target = self._argument(call.target)
+        arguments = [self._argument(argument) for argument in call.args]
+        if call.kwargs:
+            arguments.append(
+                f"**{{{', '.join(f'{self._global(key)}: {self._argument(v)}' for key, v in call.kwargs)}}}"
+            )
+        results = call.result if isinstance(call.result, tuple) else (call.result,)
+        names = [self._declare(result.name) for result in results]
+        unpacked = self._tuple(names) if isinstance(call.result, tuple) else names[0]
+        self.lines.append(f"{unpacked} = {target}({', '.join(arguments)})")
+        for name, result in zip(names, results, strict=True):
+            if isinstance(result, Tensor):
+                layout = f"{self._global(torch_dtype(result.dtype))}, {self._sizes(result.shape)}, {self._sizes(result.strides)}"
+                self.lines.append(f"{name} = laid_out({name}, {layout})")
+
+    def _argument(self, argument: Argument) -> str:
+        if isinstance(argument, tuple):
+            return f"[{', '.join(map(self._argument, argument))}]"
+        if isinstance(argument, View):
+            shape, strides = self._sizes(argument.shape), self._sizes(argument.strides)
+            return f"view({self._argument(argument.tensor)}, {shape}, {strides}, {python_source(argument.offset, self.symbols)})"
+        if isinstance(argument, Tensor):
+            # No kernel writes a tensor with no elements.
+            name = self._memory_name(argument)
+            return self.variables.get(name) or self._allocate(self.plan.visible[argument.name])
+        if isinstance(argument, Opaque):
+            return self.variables[argument.name]
+        return (
+            python_source(argument, self.symbols) if isinstance(argument, Index) else self._global(argument)
+        )
+
+
+def _buffers(launches: Sequence[Launch]) -> dict[str, Tensor]:
+    return {
+        operand.memory.name: operand.memory for x in launches for part in x.parts for operand in part.operands
+    }

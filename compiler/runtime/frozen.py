@@ -1,0 +1,127 @@
+"""Keeps what `freeze` computes from weights, for as long as the weights are alive and unchanged.
+
+The store is shared by all graphs, so a second input shape packs nothing again.
+"""
+
+from __future__ import annotations
+
+import itertools
+import operator
+import threading
+import weakref
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.utils.weak import WeakIdKeyDictionary
+
+from tilewright.ir.expr import Tensor
+from tilewright.passes.plan import Launch
+from tilewright.runtime.engine import Engine, Runner, torch_dtype
+
+Tensors = tuple[torch.Tensor, ...]
+
+_version = operator.attrgetter("_version")
+_unique = itertools.count()
+_lock = threading.RLock()
+_store: WeakIdKeyDictionary = WeakIdKeyDictionary()  # weight -> {what was computed -> _Entry}
+_preparations: weakref.WeakSet[Preparation] = weakref.WeakSet()
+
+
+def _stamp(weights: Sequence[torch.Tensor]) -> object:
+    """Equal stamps mean that nothing has visibly written to the weights or moved them."""
+    try:
+        return (*map(torch.Tensor.data_ptr, weights), *map(_version, weights))
+    except RuntimeError:  # an inference tensor does not count its writes
+        return next(_unique)
+
+
+@dataclass
+class _Entry:
+    stamp: object
+    results: Tensors
+    held: list[Any]  # storages, so that no other takes their addresses; and references that drop the entry
+
+
+def _remember(table: dict[Any, _Entry], key: Any, weights: Sequence[torch.Tensor], results: Tensors) -> None:
+    references = [weakref.ref(weight, lambda _: table.pop(key, None)) for weight in weights]
+    table[key] = _Entry(
+        _stamp(weights), results, [*references, *(weight.untyped_storage() for weight in weights)]
+    )
+
+
+def forget(weights: Iterable[torch.Tensor]) -> None:
+    """Compute again, at the next call, whatever came from these weights."""
+    stale = set(map(id, weights))
+    with _lock:
+        for table in list(_store.values()):
+            for key in [key for key in table if stale.intersection(key[-1])]:
+                del table[key]
+        for preparation in _preparations:
+            preparation.recent.clear()
+
+
+class _Recipe:
+    """One kernel on frozen tensors."""
+
+    def __init__(self, launches: Sequence[Launch], engine: Engine) -> None:
+        parts = [part for launch in launches for part in launch.parts]
+        self.memory = {operand.memory.name: operand.memory for part in parts for operand in part.operands}
+        written = frozenset().union(*(part.writes for part in parts))
+        self.reads = [name for name in self.memory if name not in written]
+        self.writes = [name for name in self.memory if name in written]
+        self.identity = (parts[0].kernel, tuple(operand.start for part in parts for operand in part.operands))
+        self._engine = engine
+        self._runners: list[Runner] = [
+            engine.load([launch], self.reads + self.writes, []) for launch in launches
+        ]
+
+    def results(self, weights: Tensors) -> Tensors:
+        table = _store.setdefault(weights[0], {})
+        key = (self.identity, tuple(map(id, weights)))
+        if key not in table or table[key].stamp != _stamp(weights):
+            table.pop(key, None)
+            with torch.inference_mode(
+                False
+            ):  # results are the weights of later recipes, so they need versions
+                results = tuple(self._allocate(self.memory[name]) for name in self.writes)
+            for runner in self._runners:
+                runner(weights + results, ())
+            _remember(table, key, weights, results)
+        return table[key].results
+
+    def _allocate(self, memory: Tensor) -> torch.Tensor:
+        assert isinstance(memory.numel, int)
+        return self._engine.allocate_weight(memory.numel, torch_dtype(memory.dtype))
+
+
+class Preparation:
+    """Call it with the tensors named by `sources`, for those named by `results`."""
+
+    def __init__(self, kernels: Sequence[Sequence[Launch]], engine: Engine, needed: Collection[str]) -> None:
+        self._recipes = [_Recipe(launches, engine) for launches in kernels]
+        made = dict.fromkeys(name for recipe in self._recipes for name in recipe.writes)
+        self.sources = list(
+            dict.fromkeys(name for r in self._recipes for name in r.reads if name not in made)
+        )
+        self.results = [name for name in made if name in needed]
+        self.recent: dict[tuple[int, ...], _Entry] = {}  # one graph serves every instance of a class
+        with _lock:
+            _preparations.add(self)
+
+    def __call__(self, weights: Tensors) -> Tensors:
+        key = tuple(map(id, weights))
+        entry = self.recent.get(key)
+        if entry is not None and entry.stamp == _stamp(weights):
+            return entry.results
+        with _lock:
+            self.recent.pop(key, None)
+            known = dict(zip(self.sources, weights, strict=True))
+            for recipe in self._recipes:
+                known |= zip(
+                    recipe.writes, recipe.results(tuple(known[name] for name in recipe.reads)), strict=True
+                )
+            results = tuple(known[name] for name in self.results)
+            _remember(self.recent, key, weights, results)
+            return results

@@ -1,0 +1,104 @@
+"""Splits axes until indices are affine, and merges them again where nothing tells them apart."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+from tilewright.ir.expr import Reduce, Scan
+from tilewright.ir.index import Axis, Div, Idx, Mod, bounds, hint, stride_of, terms
+from tilewright.ir.node import free_axes, rewriter, walk
+from tilewright.ir.program import Kernel
+from tilewright.passes.contraction import contraction_of
+from tilewright.passes.measures import loads_in
+
+
+def find_split(nodes: Iterable[Any], keep: frozenset[Axis] = frozenset()) -> tuple[Axis, Idx] | None:
+    """An axis, and the `outer * size + inner` to put in its place so that a division goes away."""
+    for node in nodes:
+        if not isinstance(node, Div | Mod) or free_axes(node.right):
+            continue
+        for term, _ in terms(node.left):
+            axis = next((atom for atom in term if isinstance(atom, Axis) and atom not in keep), None)
+            stride = stride_of(node.left, axis) if axis else None
+            if axis is None or stride is None or bounds(stride)[0] < 1 or node.right % stride != 0:
+                continue
+            size = node.right // stride
+            if free_axes(size) or axis.extent % size != 0 or size in (1, axis.extent):
+                continue
+            split = Axis(f"{axis.name}o", axis.extent // size) * size + Axis(f"{axis.name}i", size)
+            if not any(isinstance(part, Div | Mod) for part in walk(rewriter(replace={axis: split})(node))):
+                return axis, split
+    return None
+
+
+def scanned_axes(nodes: Iterable[Any]) -> frozenset[Axis]:
+    return frozenset(node.axis for node in nodes if isinstance(node, Scan))
+
+
+def split_axes(kernel: Kernel) -> Kernel:
+    while found := find_split(kernel.nodes, keep=scanned_axes(kernel.nodes)):
+        kernel = kernel.map(rewriter(replace=dict([found])))
+    return kernel
+
+
+def by_stride(axes: Iterable[Axis], offset: Idx) -> list[Axis]:
+    """Outermost in memory first. Axes that the offset does not step along evenly come before the rest."""
+
+    def distance(axis: Axis) -> float:
+        stride = stride_of(offset, axis)
+        return abs(hint(stride)) if stride else float("inf")
+
+    return sorted(axes, key=distance, reverse=True)
+
+
+def merge_axes(kernel: Kernel, repackable: frozenset[Any]) -> Kernel:
+    """Longer axes fill tiles better. Loads from `repackable` tensors follow whatever is merged."""
+    while pair := next(
+        (p for p in _neighbours(kernel, repackable) if _can_merge(kernel, *p, repackable)), None
+    ):
+        outer, inner = pair
+        merged = Axis(outer.name, outer.extent * inner.extent)
+        kernel = kernel.map(rewriter(replace={outer: merged // inner.extent, inner: merged % inner.extent}))
+    return kernel
+
+
+def _neighbours(kernel: Kernel, repackable: frozenset[Any]) -> Iterable[tuple[Axis, Axis]]:
+    ordered = by_stride(kernel.axes, kernel.definitions[0].indices[0])
+    yield from zip(ordered, ordered[1:], strict=False)
+    for node in kernel.nodes:
+        if isinstance(node, Reduce) and len(node.axes) > 1:
+            loads = [x for x in loads_in(node) if x.tensor not in repackable and x.free.issuperset(node.axes)]
+            ordered = by_stride(node.axes, loads[0].indices[0]) if loads else list(node.axes)
+            yield from zip(ordered, ordered[1:], strict=False)
+
+
+def _can_merge(kernel: Kernel, outer: Axis, inner: Axis, repackable: frozenset[Any]) -> bool:
+    pair = {outer, inner}
+    if pair & scanned_axes(kernel.nodes) or 0 in (outer.extent, inner.extent):
+        return False
+    reductions = [node for node in kernel.nodes if isinstance(node, Reduce)]
+    contractions = [found for found in map(contraction_of, reductions) if found]
+    roles = [definition.axes for definition in kernel.definitions]
+    roles += [axes for r in reductions for axes in (r.axes, r.free)]
+    roles += [operand.free for c in contractions for operand in (c.left, c.right)]
+    if any(len(pair.intersection(axes)) == 1 for axes in roles):
+        return False
+    # Each row of a contraction is addressed on its own, so there a division costs next to nothing.
+    by_row = {c.left for c in contractions if pair <= c.rows and len(reductions) == 1}
+    merged = Axis("merged", outer.extent * inner.extent)
+    merge = rewriter(replace={outer: merged // inner.extent, inner: merged % inner.extent})
+
+    def enter(node: Any) -> bool:
+        return node not in by_row and getattr(node, "tensor", None) not in repackable
+
+    indices = [index for definition in kernel.definitions for index in definition.indices]
+    for node in filter(enter, walk(*kernel.roots, enter=enter)):
+        indices += getattr(node, "indices", ()) or [getattr(node, "index", 0)]
+    return all(_steps_evenly(merge(index), merged) for index in indices if pair & free_axes(index))
+
+
+def _steps_evenly(index: Idx, axis: Axis) -> bool:
+    """An index that is loaded from memory may vary with the axis: that load is judged on its own."""
+    atoms = (atom for term, _ in terms(index) for atom in term)
+    return not any(isinstance(atom, Div | Mod) and axis in atom.free for atom in atoms)

@@ -1,0 +1,70 @@
+"""Recognises a sum of products in which operands are used more than once."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache, reduce
+
+from tilewright.ir.expr import Apply, Const, Expr, Reduce, apply
+from tilewright.ir.index import Axis
+from tilewright.ir.node import free_axes
+
+
+@dataclass(frozen=True)
+class Contraction:
+    """There are always columns. With no rows, `left` is the vector of a matrix-vector product."""
+
+    left: Expr
+    right: Expr
+    reduced: tuple[Axis, ...]
+
+    @property
+    def rows(self) -> frozenset[Axis]:
+        return self.left.free.difference(self.right.free, self.reduced)
+
+    @property
+    def columns(self) -> frozenset[Axis]:
+        return self.right.free.difference(self.left.free, self.reduced)
+
+    @property
+    def batch(self) -> frozenset[Axis]:
+        return (self.left.free & self.right.free).difference(self.reduced)
+
+
+def factors(value: Expr, depth: int = 6) -> list[Expr]:
+    """The depth is bounded because products that share factors can double the list at each level."""
+    if depth and isinstance(value, Apply) and value.op == "mul" and value.args[0] is not value.args[1]:
+        return [factor for arg in value.args for factor in factors(arg, depth - 1)]
+    return [value]
+
+
+def multiply(values: Sequence[Expr]) -> Expr:
+    return reduce(operator.mul, values)
+
+
+@lru_cache(maxsize=1 << 12)
+def contraction_of(reduction: Reduce) -> Contraction | None:
+    """For an `expsum`, `exp(key)` stands for the shifted exponential."""
+    if reduction.kind == "expsum":
+        return contract(apply("exp", reduction.args[0]) * reduction.args[1], reduction.axes)
+    return contract(reduction.args[0], reduction.axes) if reduction.kind == "sum" else None
+
+
+def contract(term: Expr, reduced: tuple[Axis, ...]) -> Contraction | None:
+    parts = factors(term)
+    varying = [part.free.difference(reduced) for part in parts]
+    widest = [axes for axes in varying if not any(axes < other for other in varying)]
+    if all(axes == widest[0] for axes in widest):
+        on_left = [
+            axes < widest[0] and not isinstance(p, Const) for p, axes in zip(parts, varying, strict=True)
+        ]
+    else:
+        on_left = [axes <= widest[0] for axes in varying]
+    left = [part for part, chosen in zip(parts, on_left, strict=True) if chosen]
+    right = [part for part, chosen in zip(parts, on_left, strict=True) if not chosen]
+    if not (free_axes(*left).intersection(reduced) and free_axes(*right).intersection(reduced)):
+        return None
+    found = Contraction(multiply(left), multiply(right), reduced)
+    return found if found.columns else None

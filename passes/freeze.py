@@ -1,0 +1,162 @@
+"""Moves the work on frozen weights into kernels that run once: folding, and packing for contractions."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from tilewright.ir.expr import (
+    Apply,
+    Expr,
+    Load,
+    Reduce,
+    Scan,
+    Tensor,
+    at_least,
+    cast,
+    dense_tensor,
+    load,
+    where,
+)
+from tilewright.ir.index import Axis, Idx, Symbol, ceil_div, contiguous_strides, offset, product
+from tilewright.ir.node import Node, rewriter, walk
+from tilewright.ir.program import Definition, Kernel, Program
+from tilewright.passes.axes import by_stride, split_axes
+from tilewright.passes.contraction import Contraction, contraction_of
+from tilewright.passes.inlining import inline
+from tilewright.passes.machine import Machine
+from tilewright.passes.measures import loads_in, points, size_in_bytes
+
+
+def static_tensors(program: Program, frozen: frozenset[Tensor]) -> frozenset[Tensor]:
+    """The frozen inputs, and the maps that depend on them alone and that nothing else can change or see."""
+    static = {tensor for tensor in frozen if not _has_symbols(tensor)}
+    changed = {step.base for step in program.steps if isinstance(step, Definition)}
+    changed |= {value for _, value in program.updates}
+    for step in program.steps:
+        if isinstance(step, Definition) and step.reads and static.issuperset(step.reads) and step.is_map:
+            private = step.tensor not in program.visible and step.tensor not in changed
+            if private and not _has_symbols(step.tensor, step.value):
+                static.add(step.tensor)
+    return frozenset(static)
+
+
+def _has_symbols(*nodes: Any) -> bool:
+    return any(isinstance(node, Symbol) for node in walk(*nodes))
+
+
+class Freezer:
+    """Takes kernels on flat tensors. What it cuts out of them collects in `prepare`."""
+
+    def __init__(self, static: frozenset[Tensor], machine: Machine) -> None:
+        self.prepare: list[Kernel] = []
+        self._static = {tensor.name for tensor in static}
+        self._machine = machine
+
+    def is_static(self, tensor: Tensor) -> bool:
+        return tensor.name in self._static
+
+    def freeze(self, kernel: Kernel) -> Kernel:
+        if not any(map(self.is_static, kernel.reads)):
+            return kernel
+        kernel = kernel.map(rewriter(self._fold_scale))
+        order = by_stride(kernel.axes, kernel.definitions[0].indices[0])
+        done: dict[Any, Any] = {}
+
+        def cut(node: Any) -> Any:
+            if not isinstance(node, Node) or isinstance(node, Tensor):
+                return node
+            if node not in done:
+                if isinstance(node, Reduce) and node.kind == "sum" and (found := contraction_of(node)):
+                    left, right = (operand(x, found) for x in (found.left, found.right))
+                    done[node] = Reduce("sum", node.axes, (left * right,))
+                elif isinstance(node, Expr) and self._is_foldable(node) and not _is_plain(node):
+                    done[node] = self._store(node, _in_order(node, order), None, kernel)
+                else:
+                    done[node] = node.map(cut)
+            return done[node]
+
+        def operand(value: Expr, found: Contraction) -> Expr:
+            across = [axis for axis in order if axis in value.free and axis not in found.reduced]
+            if self._machine.is_gpu or not across or not self._is_foldable(value) or points(across[-1:]) < 4:
+                return cut(value)
+            other = found.right if value is found.left else found.left
+            widest = max(loads_in(other), key=lambda x: points(x.free), default=None)
+            reduced = by_stride(found.reduced, widest.indices[0] if widest else 0)
+            outer = [
+                axis for axis in _in_order(value, order) if axis not in reduced and axis is not across[-1]
+            ]
+            return self._store(value, outer + reduced, across[-1], kernel, panels_at=len(outer))
+
+        return kernel.map(cut)
+
+    def _is_constant(self, value: Expr) -> bool:
+        loads = loads_in(value)
+        if not loads or not all(self.is_static(x.tensor) for x in loads):
+            return False
+        return not any(isinstance(node, Symbol | Reduce | Scan) for node in walk(value))
+
+    def _is_foldable(self, value: Expr) -> bool:
+        """Decoding that makes a weight much larger stays with the kernel that reads it."""
+        if not self._is_constant(value):
+            return False
+        sources = {x.tensor for x in loads_in(value)}
+        return points(value.free) * _narrowed(value).dtype.size <= 2 * sum(map(size_in_bytes, sources))
+
+    def _fold_scale(self, node: Any) -> Any:
+        """`sum(x * w) * s` is `sum(x * (w * s))`, which folds a batch norm into its convolution."""
+        if not (isinstance(node, Apply) and node.op == "mul" and self._is_constant(scale := node.args[1])):
+            return node
+        match node.args[0]:
+            case Reduce("sum", axes) as total if (found := contraction_of(total)) and node.dtype.is_float:
+                weight = found.right
+                fits = scale.free <= weight.free.difference(axes) and _narrowed(weight) is weight
+                if fits and self._is_foldable(weight):
+                    return Reduce("sum", axes, (found.left * (weight * scale),))
+        return node
+
+    def _store(
+        self, value: Expr, axes: list[Axis], packed: Axis | None, user: Kernel, panels_at: int = 0
+    ) -> Expr:
+        """Keep a value in memory. With `packed`, that axis is cut into panels as wide as a register tile."""
+        stored = _narrowed(value)
+        positions: list[Idx] = list(axes)
+        if packed:
+            lanes = self._machine.lanes(value.dtype)
+            width = min(self._machine.panel_vectors, ceil_div(points([packed]), lanes)) * lanes
+            panel, column = Axis("panel", ceil_div(packed.extent, width)), Axis("column", width)
+            axes = [*axes[:panels_at], panel, *axes[panels_at:], column]
+            positions = [*positions[:panels_at], packed // width, *positions[panels_at:], packed % width]
+            stored = _padded(stored, packed, panel * width + column)
+        extents = [axis.extent for axis in axes]
+        strides = contiguous_strides(extents)
+        tensor = dense_tensor(f"frozen.{len(self.prepare)}", stored.dtype, [product(extents)])
+        own = tuple(axis for axis in axes if axis.extent != 1)
+        definition = Definition(tensor, own, (offset(axes, strides),), stored, origins=user.origins)
+        only_position = rewriter(replace={axis: 0 for axis in axes if axis not in own})
+        self.prepare.append(split_axes(Kernel((definition.map(only_position),))))
+        return cast(load(tensor, [offset(positions, strides)]), value.dtype)
+
+
+def _padded(value: Expr, axis: Axis, position: Idx) -> Expr:
+    """The value at a position that may lie beyond the axis, where it is zero."""
+    whole = dense_tensor("whole", value.dtype, [axis.extent])
+    inside = at_least(axis.extent - 1, position)
+    return where(
+        inside, inline(Definition(whole, (axis,), (axis,), value), Load(whole, (position,), inside)), 0
+    )
+
+
+def _narrowed(value: Expr) -> Expr:
+    """What to keep of a value: a 16-bit weight stays 16 bits wide, and is widened as it is read."""
+    widens = isinstance(value, Apply) and value.op == "cast" and value.args[0].dtype.size < value.dtype.size
+    return value.args[0] if isinstance(value, Apply) and widens else value
+
+
+def _is_plain(value: Expr) -> bool:
+    narrow = _narrowed(value)
+    return isinstance(narrow, Load) and len(loads_in(narrow)) == 1
+
+
+def _in_order(value: Expr, order: list[Axis]) -> list[Axis]:
+    bound = sorted(value.free.difference(order), key=lambda axis: axis.order)
+    return [axis for axis in order if axis in value.free] + bound

@@ -1,0 +1,104 @@
+"""Lets a result take over the memory of a value that is no longer needed.
+
+Values are pure until here. Each scatter first gets a private copy of its base to work on. After fusion, a
+copy whose source is finished with is dropped, and an input's new value is written straight into the input.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections import defaultdict
+from collections.abc import Sequence
+
+from tilewright.ir.expr import Load, Reduce, Tensor, axes_in, load
+from tilewright.ir.index import Axis
+from tilewright.ir.program import Call, Definition, Kernel, Origin, Program
+
+
+def copy_of(source: Tensor, target: Tensor, origins: tuple[Origin, ...]) -> Definition:
+    indices = tuple(0 if size == 1 else Axis(f"i{dim}", size) for dim, size in enumerate(target.shape))
+    return Definition(target, axes_in(indices), indices, load(source, indices), origins=origins)
+
+
+def isolate_scatters(program: Program) -> Program:
+    steps: list[Definition | Call] = []
+    for step in program.steps:
+        if isinstance(step, Definition) and step.base is not None:
+            tensor = step.tensor
+            private = Tensor(f"{tensor.name}.base", tensor.dtype, tensor.shape, tensor.strides)
+            steps.append(copy_of(step.base, private, step.origins))
+            step = dataclasses.replace(step, base=private)
+        steps.append(step)
+    return dataclasses.replace(program, steps=tuple(steps))
+
+
+def share_memory(
+    program: Program, steps: Sequence[Kernel | Call]
+) -> tuple[list[Kernel | Call], dict[Tensor, Tensor]]:
+    """The steps that are left, and for each tensor that keeps eager's strides, the one whose memory it is in."""
+    last_read = {tensor: position for position, step in enumerate(steps) for tensor in step.reads}
+    scatters = [d for step in steps if isinstance(step, Kernel) for d in step.definitions if d.base]
+    bases = {d.base for d in scatters}
+    made_at = {tensor: position for position, step in enumerate(steps) for tensor in step.writes}
+    partial = {s.tensor for s in program.steps if isinstance(s, Definition) and not s.is_map}
+    new_values = {value for _, value in program.updates}
+    owner = {tensor: tensor for tensor in (*program.visible, *new_values, *partial)}
+    dropped: set[int] = set()
+
+    for position, step in enumerate(steps):
+        for definition in step.definitions if isinstance(step, Kernel) else ():
+            tensor = definition.tensor
+            if definition.base:
+                owner[tensor] = owner[definition.base]
+            elif tensor in bases:
+                source = _copied_tensor(step)
+                finished = source in partial and last_read[source] == position
+                if source and finished and source not in program.visible and source not in new_values:
+                    dropped.add(position)
+                owner[tensor] = owner[source] if source and position in dropped else tensor
+
+    sharers = defaultdict(list)
+    for tensor, first in owner.items():
+        sharers[first].append(tensor)
+    seen_by_calls = {tensor for step in steps if isinstance(step, Call) for tensor in step.reads}
+    final_copies = []
+    for target, value in program.updates:
+        first = owner[value]
+        private = (
+            first in made_at and program.visible.isdisjoint(sharers[first]) and target not in seen_by_calls
+        )
+        if private and _may_overwrite(
+            steps[made_at[first]], first, target, last_read.get(target, -1) - made_at[first]
+        ):
+            owner |= dict.fromkeys(sharers[first], target)
+            if _copied_tensor(steps[made_at[first]]) is target:
+                dropped.add(made_at[first])
+        elif target.numel != 0:
+            final_copies.append(Kernel((copy_of(value, target, (Origin("aten.copy_.default"),)),)))
+    return [step for position, step in enumerate(steps) if position not in dropped] + final_copies, owner
+
+
+def _copied_tensor(step: Kernel | Call) -> Tensor | None:
+    """The source, if the kernel does nothing but copy it byte for byte."""
+    if isinstance(step, Call) or len(step.definitions) > 1:
+        return None
+    (copy,) = step.definitions
+    value = copy.value
+    if not isinstance(value, Load) or value.indices != copy.indices:
+        return None
+    return (
+        value.tensor
+        if (value.tensor.shape, value.tensor.strides) == (copy.tensor.shape, copy.tensor.strides)
+        else None
+    )
+
+
+def _may_overwrite(step: Kernel | Call, value: Tensor, target: Tensor, last_read_after: int) -> bool:
+    """The kernel that makes the value may itself read the target, but only at the element that it is writing."""
+    if last_read_after != 0 or isinstance(step, Call):
+        return last_read_after < 0
+    (writer,) = (d for d in step.definitions if d.tensor is value)
+    same_points = all(set(d.axes) == set(step.axes) and d.base is None for d in step.definitions)
+    reads = [x for d in step.definitions for x in d.loads if x.tensor is target]
+    pointwise = not any(isinstance(node, Reduce) for node in step.nodes)
+    return same_points and pointwise and all(x.indices == writer.indices for x in reads)

@@ -1,0 +1,209 @@
+"""A kernel under construction: a root definition, and the producers that are inlined into it so far."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from tilewright.ir.expr import TRUE, Expr, Load, Reduce, Tensor, axes_in
+from tilewright.ir.index import Axis, Idx, digits, product, stride_of
+from tilewright.ir.node import Node, free_axes, rewriter, walk
+from tilewright.ir.program import Definition, Kernel
+from tilewright.passes.axes import find_split, scanned_axes
+from tilewright.passes.contraction import Contraction, contraction_of
+from tilewright.passes.inlining import inline
+
+
+@dataclass(frozen=True)
+class Site:
+    """Where in the kernel a load is."""
+
+    scopes: tuple[frozenset[Axis], ...]  # the root's axes, then those of each reduction around it
+    depth: int = 0  # of the expression above it
+    contractions: int = 0  # how many it is inside
+    reuse: frozenset[Axis] = frozenset()  # the axes along which the innermost of them uses it again
+    fed: bool = False  # that contraction may be fed this operand tile by tile
+
+
+# Given a contraction, names the operand, if any, that may be computed tile by tile.
+FeedChooser = Callable[[Contraction], Expr | None]
+
+
+class Region:
+    """Axes get split and identified as it grows. `current` brings anything older up to date."""
+
+    def __init__(self, root: Definition, choose_feed: FeedChooser) -> None:
+        self.root = root
+        self.inlined: dict[Tensor, Definition] = {}
+        self.hosted: list[Definition] = []
+        self.scanned = scanned_axes(walk(root.value))
+        self._choose_feed = choose_feed
+        self._uses: dict[Tensor, list[tuple[Load, Site]]] = {}
+        self._values: dict[Load, Expr] = {}
+        self._renamed: dict[Axis, Idx] = {}
+        self.current = rewriter()
+        self._names = 0
+        self._together: list[frozenset[Axis]] = [frozenset(root.axes)]  # axes that must stay distinct
+        self.root = dataclasses.replace(root, value=rewriter(replace=self._fresh_axes(root))(root.value))
+        self._record(self.root.roots, Site((frozenset(root.axes),)))
+
+    @property
+    def axes(self) -> frozenset[Axis]:
+        return self.current_axes(frozenset(self.root.axes))
+
+    @property
+    def pending(self) -> list[Tensor]:
+        """The tensors that are loaded and not yet settled."""
+        return list(self._uses)
+
+    def settle(self, tensor: Tensor) -> list[tuple[Load, Site]]:
+        """Take the distinct uses of a tensor, after making them as affine and as few as can be."""
+        recorded = self._uses.pop(tensor)
+        loads = list(dict.fromkeys(load for load, _ in recorded))
+        while found := find_split(
+            walk(*(i for x in loads for i in self.current(x).children())), self.scanned
+        ):
+            self._rename(dict([found]))
+        for position, load in enumerate(loads[:16]):
+            any(self._identify(self.current(earlier), self.current(load)) for earlier in loads[:position])
+        uses = ((self.current(load), self._current_site(site)) for load, site in recorded)
+        return [(load, site) for load, site in dict.fromkeys(uses) if isinstance(load, Load)]
+
+    def inline(self, definition: Definition, uses: list[tuple[Load, Site]]) -> None:
+        self.inlined[definition.tensor] = definition
+        for load, site in uses:
+            if load not in self._values:
+                self._values[load] = inline(definition, load, self._fresh_axes(definition))
+            self._record((self._values[load],), site, skip=set(walk(*load.children())))
+
+    def covering(self, uses: list[tuple[Load, Site]]) -> Load | None:
+        """A use that visits each element once as the root's axes run, so that the kernel can store it too."""
+        for load, _ in uses:
+            counters = [digits(index) for index in load.indices]
+            if load.guard is not TRUE or None in counters or not load.free <= self.axes:
+                continue
+            extents = tuple(product(axis.extent for axis in axes or ()) for axes in counters)
+            if extents == load.tensor.shape and sum(len(axes or ()) for axes in counters) == len(load.free):
+                return load
+        return None
+
+    def host(self, definition: Definition, use: Load) -> None:
+        self.hosted.append(
+            dataclasses.replace(definition, axes=axes_in(use.indices), indices=use.indices, value=use)
+        )
+
+    def build(self) -> Kernel:
+        values = {self.current(load): value for load, value in self._values.items()}
+        done: dict[Any, Any] = {}
+
+        def expand(node: Any) -> Any:
+            if not isinstance(node, Node) or isinstance(node, Tensor):
+                return node
+            if node not in done:
+                if isinstance(node, Load) and (definition := self.inlined.get(node.tensor)):
+                    # Simplifying in another order can give a use that was never seen in this form.
+                    value = (
+                        values[node]
+                        if node in values
+                        else inline(definition, node, self._fresh_axes(definition))
+                    )
+                    done[node] = expand(self.current(value))
+                else:
+                    done[node] = node.map(expand)
+            return done[node]
+
+        root, *hosted = (d.map(self.current).map(expand) for d in (self.root, *self.hosted))
+        members = (*reversed(self.inlined.values()), self.root)
+        origins = tuple(dict.fromkeys(origin for member in members for origin in member.origins))
+        return Kernel((dataclasses.replace(root, origins=origins), *hosted))
+
+    def _fresh_axes(self, definition: Definition) -> dict[Axis, Axis]:
+        bound = [axis for node in walk(definition.value) if isinstance(node, Reduce) for axis in node.axes]
+        self._names += 1
+        own = [axis for axis in dict.fromkeys(bound) if axis not in definition.axes]
+        return {axis: Axis(f"{axis.name}.{self._names}", axis.extent) for axis in own}
+
+    def _record(self, roots: tuple[Any, ...], site: Site, skip: set[Any] | None = None) -> None:
+        seen = set(skip or ())
+        stack = [(root, site.depth) for root in roots]
+        while stack:
+            node, depth = stack.pop()
+            if not isinstance(node, Node) or node in seen:
+                continue
+            seen.add(node)
+            if isinstance(node, Reduce):
+                self._record_reduction(node, dataclasses.replace(site, depth=depth + 1), skip)
+                continue
+            if isinstance(node, Load):
+                self._uses.setdefault(node.tensor, []).append((node, dataclasses.replace(site, depth=depth)))
+            stack.extend((child, depth + 1) for child in node.children())
+
+    def _record_reduction(self, reduction: Reduce, site: Site, skip: set[Any] | None) -> None:
+        self._together.append(reduction.free.union(reduction.axes))
+        site = dataclasses.replace(site, scopes=(*site.scopes, frozenset(reduction.axes)))
+        contraction = contraction_of(reduction)
+        if contraction is None:
+            self._record(reduction.args, site, skip)
+            return
+        fed = None if site.contractions else self._choose_feed(contraction)
+        for operand, reuse in (
+            (contraction.left, contraction.columns),
+            (contraction.right, contraction.rows),
+        ):
+            self._record(
+                (operand,), Site(site.scopes, site.depth, site.contractions + 1, reuse, operand is fed), skip
+            )
+
+    def current_axes(self, axes: frozenset[Axis]) -> frozenset[Axis]:
+        return free_axes(*map(self.current, axes)) if self._renamed else axes
+
+    def _current_site(self, site: Site) -> Site:
+        scopes = tuple(map(self.current_axes, site.scopes))
+        return dataclasses.replace(site, scopes=scopes, reuse=self.current_axes(site.reuse))
+
+    def _rename(self, change: dict[Axis, Idx]) -> None:
+        apply_change = rewriter(replace=change)
+        self._renamed = {axis: apply_change(index) for axis, index in self._renamed.items()} | change
+        self.current = rewriter(replace=self._renamed)
+
+    def _identify(self, first: Any, second: Any) -> bool:
+        """Let reductions run over axes that are in use elsewhere, if that makes two loads the same."""
+        if first is second or not (isinstance(first, Load) and isinstance(second, Load)):
+            return first is second
+        for kept, changed in ((first, second), (second, first)):
+            change = _matching(kept, changed, fixed=self.axes)
+            if change and self._stay_distinct(change) and rewriter(replace=change)(changed) is kept:
+                self._rename(change)
+                return True
+        return False
+
+    def _stay_distinct(self, change: dict[Axis, Idx]) -> bool:
+        for together in map(self.current_axes, self._together):
+            after = [new for axis in together for new in free_axes(change.get(axis, axis))]
+            if len(after) != len(set(after)):
+                return False
+        return True
+
+
+def _matching(kept: Load, changed: Load, fixed: frozenset[Axis]) -> dict[Axis, Idx] | None:
+    """Replacements for the axes that only `changed` has, by the axes of `kept` that step the same way."""
+    spare = sorted(kept.free - changed.free, key=lambda axis: axis.order)
+    change: dict[Axis, Idx] = {}
+    for axis in sorted(changed.free - kept.free, key=lambda axis: axis.order):
+        steps = [stride_of(index, axis) for index in changed.indices]
+        options: list[Idx] = [
+            a for a in spare if a.extent == axis.extent and steps == [stride_of(i, a) for i in kept.indices]
+        ]
+        for wanted, index in zip(kept.indices, changed.indices, strict=True):
+            if (
+                index is axis
+                and (parts := digits(wanted))
+                and product(a.extent for a in parts) == axis.extent
+            ):
+                options.append(wanted)
+        if axis in fixed or not options:
+            return None
+        change[axis] = options[0]
+    return change

@@ -1,0 +1,38 @@
+"""The way from a nameless kernel to the tile programs that an emitter translates."""
+
+from __future__ import annotations
+
+from functools import lru_cache
+
+from tilewright.ir.program import Kernel
+from tilewright.ir.tile import TileProgram
+from tilewright.passes.cpu_space import cpu_space
+from tilewright.passes.gpu_space import gpu_space
+from tilewright.passes.machine import Machine
+from tilewright.passes.nesting import nest
+from tilewright.passes.schedule import Schedule, Space, block_key
+from tilewright.passes.splitting import split_reductions
+from tilewright.passes.tiling import tile
+
+
+@lru_cache(maxsize=1 << 10)
+def space_of(kernel: Kernel, machine: Machine) -> Space:
+    return (gpu_space if machine.is_gpu else cpu_space)(kernel, machine)
+
+
+def apply_schedule(kernel: Kernel, schedule: Schedule, machine: Machine) -> tuple[TileProgram, ...]:
+    """Programs to run one after another. Any tensor of theirs that is not the kernel's is a temporary."""
+    if schedule.get("split", 1) == 1:
+        programs = [tile(kernel, schedule, parallel_scatter=machine.is_gpu)]
+    else:
+        parts, merge, part = split_reductions(kernel, schedule["split"])
+        at_once = 1 if machine.is_gpu else schedule["split"]
+        programs = [
+            tile(parts, {**schedule, block_key(part): 1}, parallel_scatter=machine.is_gpu, part=part),
+            tile(merge, {**schedule, block_key(part): at_once}, parallel_scatter=machine.is_gpu),
+        ]
+    if machine.is_gpu:
+        return tuple(programs)
+    vector = schedule.get("vector", -1)
+    preferred = space_of(kernel, machine).axes[vector].name if vector >= 0 else None
+    return tuple(nest(program, machine, schedule, preferred) for program in programs)

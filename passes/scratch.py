@@ -1,0 +1,179 @@
+"""Gives each tile variable of a CPU program a place in scratch memory, and each statement its vector lane.
+
+A contraction's operands are staged in scratch too, where they must be computed or repacked first.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from tilewright.ir.dtypes import DType
+from tilewright.ir.expr import TRUE, Const, Expr, Load, Tensor, dense_tensor
+from tilewright.ir.index import Axis, Idx, ceil_div, contiguous_strides, offset
+from tilewright.ir.node import rewriter, walk
+from tilewright.ir.tile import (
+    Assign,
+    Dot,
+    Fold,
+    For,
+    If,
+    Lane,
+    Statement,
+    Store,
+    Var,
+    lanes_of,
+    operands,
+    statements,
+)
+from tilewright.passes.axes import by_stride
+from tilewright.passes.machine import Machine
+from tilewright.passes.measures import arithmetic, loads_in
+from tilewright.passes.schedule import Schedule
+from tilewright.passes.vectorise import cheapest_lane, is_contiguous, is_direct, size_of
+
+
+@dataclass(frozen=True)
+class Slot:
+    tensor: Tensor
+    offset: Idx
+
+
+class Scratch:
+    def __init__(self, machine: Machine, schedule: Schedule, preferred: str | None) -> None:
+        self.machine, self.schedule = machine, schedule
+        self.preferred = preferred  # the name of the lane that contractions should run along, if they have it
+        self.slots: dict[Var, Slot] = {}
+        self._dot_lanes: dict[Var, Lane | None] = {}
+
+    def assign_slots(self, body: tuple[Statement, ...]) -> tuple[Statement, ...]:
+        """The body with the statements that stage operands added."""
+        staged = self._visit(body, [(None, [])])
+        for statement in statements(staged):
+            if isinstance(statement, Assign):
+                self._place(statement.var, None)
+        return staged
+
+    def resolve(self, node: Any) -> Any:
+        """The node with its variables read from scratch."""
+        used = (var for var in walk(node) if isinstance(var, Var) and var in self.slots)
+        return rewriter(replace={v: Load(self.slots[v].tensor, (self.slots[v].offset,), TRUE) for v in used})(
+            node
+        )
+
+    def width(self, statement: Assign | Store) -> int:
+        """Lanes per vector: as many as the widest float allows. Integers that are wider take two registers."""
+        doubles = any(getattr(node, "dtype", None) is DType.f64 for node in walk(*operands(statement)))
+        return self.machine.lanes(DType.f64 if doubles else DType.f32)
+
+    def offsets(self, statement: Assign | Store) -> list[Idx]:
+        """Of every access, as far as variables have been placed."""
+        if isinstance(statement, Store):
+            written = [write.offset for write in statement.writes]
+            read = [node for w in statement.writes for node in (w.offset, w.value, w.guard)]
+        else:
+            written = [self.slots[statement.var].offset] if statement.var in self.slots else []
+            read = [statement.value]
+        return written + [x.indices[0] for x in loads_in(*map(self.resolve, read))]
+
+    def vector_lane(self, statement: Assign | Store) -> Lane | None:
+        if isinstance(statement, Store):
+            kept, folded, values = statement.lanes, (), [write.value for write in statement.writes]
+        else:
+            if isinstance(statement.value, Dot) and statement.var in self._dot_lanes:
+                return self._dot_lanes[statement.var]
+            kept, values = statement.var.lanes, [statement.value]
+            folded = statement.value.lanes if isinstance(statement.value, Fold | Dot) else ()
+        is_dot = isinstance(values[0], Dot)
+        if is_dot and (chosen := next((x for x in (*kept, *folded) if x.name == self.preferred), None)):
+            return chosen
+        cost = 0.5 if is_dot else max(arithmetic(*values), 1) / 2
+        return cheapest_lane(kept, folded, self.offsets(statement), cost, self.width(statement), reuse=is_dot)
+
+    def _visit(
+        self, body: tuple[Statement, ...], levels: list[tuple[Axis | None, list[Statement]]]
+    ) -> tuple[Statement, ...]:
+        """`levels` holds the blocks around this one: each one's loop axis, and its statements so far."""
+        done = levels[-1][1]
+        for statement in body:
+            if isinstance(statement, For | If):
+                axis = statement.axis if isinstance(statement, For) else None
+                statement = dataclasses.replace(
+                    statement, body=self._visit(statement.body, [*levels, (axis, [])])
+                )
+            elif isinstance(statement, Assign) and not isinstance(statement.value, Const):
+                lane = self.vector_lane(statement)
+                if isinstance(dot := statement.value, Dot):
+                    self._dot_lanes[statement.var] = lane
+                    left, right = (self._stage(x, statement, lane, levels) for x in (dot.left, dot.right))
+                    statement = Assign(statement.var, Dot(dot.lanes, left, right, dot.start))
+                if lane in statement.var.lanes:
+                    self._place(statement.var, lane, like=self.offsets(statement))
+            done.append(statement)
+        return tuple(done)
+
+    def _stage(
+        self,
+        operand: Expr,
+        user: Assign,
+        lane: Lane | None,
+        levels: list[tuple[Axis | None, list[Statement]]],
+    ) -> Expr:
+        assert isinstance(user.value, Dot)
+        width = self.width(user)
+        uses = math.prod(size_of(other) for other in user.var.lanes if other not in operand.free)
+        rows = self.schedule["rows"]
+        along = lane is not None and lane in operand.free
+        offsets = [x.indices[0] for x in loads_in(self.resolve(operand)) if lane in x.free]
+        scattered = lane is not None and not all(is_contiguous(index, lane, width) for index in offsets)
+        if uses == 1 or not lanes_of(operand):
+            return operand
+        if along and not scattered and lane in user.var.lanes and uses <= rows:
+            return operand
+        wants_panels = (
+            along and self.schedule["pack"] and lane in user.var.lanes and not isinstance(operand, Var)
+        )
+        if is_direct(operand) and not scattered and not wants_panels:
+            return operand
+        var = Var(f"packed{len(self.slots)}", operand.dtype, lanes_of(operand))
+        staging = Assign(var, operand)
+        like = self.offsets(staging)
+        if along and lane in user.var.lanes:
+            self._place(var, lane, like, panel=self.schedule["vectors"] * width, inner=user.value.lanes)
+        else:
+            self._place(var, lane if along else self.vector_lane(staging), like)
+        # What does not change with a loop is staged before it.
+        level = len(levels) - 1
+        if not any(isinstance(node, Var) for node in walk(operand)):
+            while level and levels[level][0] not in operand.free:
+                level -= 1
+            if levels[-1][0] is None and any(axis in operand.free for axis, _ in levels[-2:-1]):
+                level = len(levels) - 1
+        levels[level][1].append(staging)
+        return var
+
+    def _place(
+        self,
+        var: Var,
+        lane: Lane | None,
+        like: list[Idx] | None = None,
+        panel: int = 0,
+        inner: tuple[Lane, ...] = (),
+    ) -> None:
+        """`lane` goes innermost. The others follow the widest access in `like`, but `inner` ones come last."""
+        if var in self.slots or not var.lanes:
+            return
+        model = max(like or [0], key=lambda index: len(lanes_of(index)))
+        outer = [x for x in by_stride(var.lanes, model) if x is not lane and isinstance(x, Lane)]
+        outer.sort(key=lambda other: other in inner)
+        positions: list[Idx] = list(outer)
+        sizes: list[Idx] = [other.width for other in outer]
+        if lane:
+            unit = self.machine.lanes(var.dtype)
+            panel = min(panel or lane.width + unit, -(-lane.width // unit) * unit)
+            positions = [lane // panel, *positions, lane % panel]
+            sizes = [ceil_div(lane.width, panel), *sizes, panel]
+        tensor = dense_tensor(var.name, var.dtype, [math.prod(sizes)])  # type: ignore[arg-type]
+        self.slots[var] = Slot(tensor, offset(positions, contiguous_strides(sizes)))

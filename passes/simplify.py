@@ -1,0 +1,59 @@
+"""Removes copies, constants, repeated definitions and whatever no output needs."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+from tilewright.ir.expr import TRUE, Const, Expr, IndexValue, Indirect, Load, NonNegative, Tensor, load
+from tilewright.ir.node import rewriter, walk
+from tilewright.ir.program import Call, Definition, Program, tensors_in
+from tilewright.passes.inlining import inline
+
+
+def simplify(program: Program) -> Program:
+    trivial: dict[Tensor, Definition] = {}
+    first_with: dict[tuple[Any, ...], Tensor] = {}
+
+    def forward(node: Any) -> Any:
+        return (
+            inline(trivial[node.tensor], node) if isinstance(node, Load) and node.tensor in trivial else node
+        )
+
+    steps: list[Definition | Call] = []
+    for step in program.steps:
+        if isinstance(step, Definition) and any(tensor in trivial for tensor in step.reads):
+            step = step.map(rewriter(forward))
+        if isinstance(step, Definition) and step.is_map:
+            if not _is_trivial(step.value):
+                first = first_with.setdefault((step.indices, step.value), step.tensor)
+                if first is not step.tensor:
+                    step = dataclasses.replace(step, value=load(first, step.indices))
+            if _is_trivial(step.value) and not _is_worth_reading(step, program):
+                trivial[step.tensor] = step
+        steps.append(step)
+    return _without_dead_steps(dataclasses.replace(program, steps=tuple(steps)))
+
+
+def _is_trivial(value: Expr) -> bool:
+    if any(isinstance(node, Indirect) for node in walk(value)):
+        return False
+    return isinstance(value, Const | IndexValue | NonNegative) or (
+        isinstance(value, Load) and value.guard is TRUE
+    )
+
+
+def _is_worth_reading(definition: Definition, program: Program) -> bool:
+    """A copy that torch sees gets stored anyway. If its users read it, its source need not be stored too."""
+    value, tensor = definition.value, definition.tensor
+    return tensor in program.visible and isinstance(value, Load) and value.tensor.numel == tensor.numel
+
+
+def _without_dead_steps(program: Program) -> Program:
+    needed = {*tensors_in(program.outputs), *(value for _, value in program.updates)}
+    kept = []
+    for step in reversed(program.steps):
+        if isinstance(step, Call) or step.tensor in needed:
+            needed.update(step.reads)
+            kept.append(step)
+    return dataclasses.replace(program, steps=tuple(reversed(kept)))
