@@ -91,7 +91,7 @@ def flat_views(
         if all(node in known for node in walk(declared) if isinstance(node, Symbol)):
             length = min(length, evaluate(declared.span, known))
         view = torch.empty(0, dtype=arithmetic.torch_type(declared.dtype))
-        views.append(view.set_(storage, start, (max(length, 0),)))
+        views.append(view.set_(storage, start, (max(length, 0),), (1,)))
     return views
 
 

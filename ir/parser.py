@@ -365,7 +365,7 @@ class _Reader(_Expressions):
         if len(shape) > _MAX_DEGREE:
             raise Malformed(f"a tensor has at most {_MAX_DEGREE} dimensions")
         if steps is None:
-            functools.reduce(_multiply, shape[1:], 1)  # refuses strides too large to write out
+            functools.reduce(_multiply, (1, *shape[1:]))  # refuses strides too large to write out
         return self.declare(
             name, Tensor, element, shape, self.indices(steps) if steps else contiguous_strides(shape)
         )
@@ -408,10 +408,10 @@ class _Reader(_Expressions):
     def definition(self, declared: Any, base: Any, binders: Any, *body: Any) -> Definition:
         start = base and self.expect(base, Tensor, "a tensor")
         tensor = self.visit(declared)
-        *parts, atomic, when = body[-1].children
+        name, at, written, op, atomic, when = body[-1].children
         with self.binding(binders.children if binders else ()) as axes:
             self.visit_all(body[:-1])
-            target, indices, value, guard, combine = self.access(*parts, guard=when)
+            target, indices, value, guard, combine = self.access(name, at, written, op, when)
         if target is not tensor or atomic:
             raise Malformed(f"expected a write to {tensor.name}, without `atomic`")
         return Definition(tensor, axes, indices, value, start, combine, guard, self.take_origins())

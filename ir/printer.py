@@ -230,7 +230,7 @@ class _Expressions:
         return f"{op}({', '.join(map(operand, args))})", ATOM
 
     def polynomial(self, parts: Sequence[tuple[Term, int]]) -> str:
-        pieces = []
+        pieces: list[str] = []
         for term, factor in sorted(parts, key=lambda part: part[1] < 0):
             scale = [str(abs(factor))] if abs(factor) != 1 or not term else []
             alone = len(term) == 1 and not scale and (factor > 0 or bool(pieces))

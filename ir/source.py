@@ -45,7 +45,7 @@ def decode(source: str | bytes) -> str:
     if isinstance(source, bytes):
         is_wide = source.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
         try:
-            source = source.decode("utf-16" if is_wide else "utf-8")
+            return decode(source.decode("utf-16" if is_wide else "utf-8"))
         except UnicodeDecodeError as error:
             start = source[: error.start].decode("utf-8", "replace")
             raise ParseError("this is not UTF-8 text", start, len(start)) from None
