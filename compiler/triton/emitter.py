@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -17,17 +16,9 @@ from tilewright.triton.code import Names, Value, type_name
 from tilewright.triton.expressions import STATUS, Expressions, index_type
 from tilewright.triton.helpers import COMBINERS
 from tilewright.triton.operations import Operations
+from tilewright.triton.orientation import Matmul, find_matmuls, lane_order
 
 TASK = "task"
-
-# What tensor cores multiply, the type that they add it up in, and the least width of the reduced lane.
-_DOTS = {
-    DType.f32: (DType.f32, 16),
-    DType.f16: (DType.f32, 16),
-    DType.bf16: (DType.f32, 16),
-    DType.i8: (DType.i32, 32),
-}
-_LEAST_SIDE = 16
 
 
 @dataclass(frozen=True)
@@ -57,8 +48,9 @@ def emit(program: TileProgram, *, is_part: bool, tf32: bool, taken: Iterable[str
     """A part of a launch has its task as a parameter. `taken` are the names of the module."""
     if program.scratch:
         raise ValueError(f"{program.name} has scratch, which only a CPU program may have")
-    code = Operations(Names([*taken, TASK, STATUS]), _lane_order(program))
-    emitter = _Emitter(code, tf32)
+    matmuls = find_matmuls(program)
+    code = Operations(Names([*taken, TASK, STATUS]), lane_order(program, matmuls.values()))
+    emitter = _Emitter(code, matmuls, tf32)
     parameters = emitter.parameters(program)
     if is_part:
         task = code.name(TASK, DType.i32)
@@ -70,57 +62,10 @@ def emit(program: TileProgram, *, is_part: bool, tf32: bool, taken: Iterable[str
     return Function(parameters, tuple(code.lines()), frozenset(code.helpers))
 
 
-@dataclass(frozen=True)
-class _Matmul:
-    """A `Dot` that is a product of two matrices, with its operands as narrow as they were loaded."""
-
-    left: Expr
-    right: Expr
-    row: Lane
-    inner: Lane
-    column: Lane
-
-
-def _as_matmul(var: Var, dot: Dot) -> _Matmul | None:
-    operands = [dot.left, dot.right]
-    sources = [x.args[0] if isinstance(x, Apply) and x.op == "cast" else x for x in operands]
-    reduced = [lane for lane in dot.lanes if lane.width > 1]
-    sides = [[lane for lane in tile.lanes_of(x) if lane.width > 1 and lane not in reduced] for x in operands]
-    if [len(lanes) for lanes in (reduced, *sides)] != [1, 1, 1] or sides[0] == sides[1]:
-        return None
-    (inner,), (row,), (column,) = reduced, *sides
-    for left, right in (sources, operands):
-        total_type, least = _DOTS.get(left.dtype, (None, 0))
-        wide_enough = inner.width >= least and min(row.width, column.width) >= _LEAST_SIDE
-        if left.dtype is right.dtype and total_type is dot.dtype and wide_enough:
-            if var.lanes.index(row) < var.lanes.index(column):
-                return _Matmul(left, right, row, inner, column)
-            return _Matmul(right, left, column, inner, row)
-    return None
-
-
-def _lane_order(program: TileProgram) -> list[Lane]:
-    """One order for the dimensions of all tiles: that of the matmuls where they agree, so none transposes."""
-    chains: list[Sequence[Lane]] = []
-    for statement in tile.statements(program.body):
-        if isinstance(statement, tile.Store):
-            chains.append(statement.lanes)
-        elif isinstance(statement, tile.Assign):
-            chains.append(statement.var.lanes)
-            if isinstance(statement.value, Dot) and (matmul := _as_matmul(statement.var, statement.value)):
-                chains.insert(0, (matmul.row, matmul.inner, matmul.column))
-    earlier: dict[Lane, set[Lane]] = {n: set() for n in tile.nodes(program.body) if isinstance(n, Lane)}
-    for first, second in itertools.chain.from_iterable(map(itertools.pairwise, chains)):
-        if second not in earlier[first]:
-            for lane, before in earlier.items():
-                if lane is second or second in before:
-                    before |= earlier[first] | {first}
-    return sorted(earlier, key=lambda lane: len(earlier[lane]))
-
-
 class _Emitter(Expressions):
-    def __init__(self, code: Operations, tf32: bool) -> None:
+    def __init__(self, code: Operations, matmuls: dict[Dot, Matmul], tf32: bool) -> None:
         super().__init__(code)
+        self.matmuls = matmuls
         self.tf32 = tf32
         self.identifiers: dict[Any, str] = {}
 
@@ -205,7 +150,7 @@ class _Emitter(Expressions):
             value = self.fold(node.op, node.lanes, node.value, node.start)
         elif not isinstance(node, Dot):
             value = self.value(node)
-        elif matmul := _as_matmul(var, node):
+        elif matmul := self.matmuls.get(node):
             value = self.matmul(matmul, node)
         else:
             value = self.fold(
@@ -223,7 +168,7 @@ class _Emitter(Expressions):
         is_idle = code.constants.get(first) == neutral and not (op == "add" and node.dtype.is_float)
         return folded if is_idle else code.apply(op, first, folded)
 
-    def matmul(self, matmul: _Matmul, dot: Dot) -> Value:
+    def matmul(self, matmul: Matmul, dot: Dot) -> Value:
         code, sides = self.code, (matmul.row, matmul.column)
         operands = [
             self.oriented(self.padded(matmul.left, dot.lanes, 0), (matmul.row, matmul.inner)),

@@ -6,8 +6,8 @@ wraps for it only under `TRITON_INTERPRET`, and a check of every address.
 
 from __future__ import annotations
 
-import ast
 import functools
+import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 from unittest import mock
@@ -16,7 +16,7 @@ import numpy as np
 import torch
 import triton.language as tl
 from triton.runtime.errors import InterpreterError
-from triton.runtime.interpreter import GridExecutor, TensorHandle, interpreter_builder
+from triton.runtime.interpreter import GridExecutor, TensorHandle, interpreter_builder, interpreter_semantic
 
 from tilewright.ir.evaluator import OutOfBoundsError
 from tilewright.triton.emitter import Parameter
@@ -27,13 +27,10 @@ _WORD = 4  # compare-and-swap takes the whole word around a narrower element
 
 class Interpreter:
     def __init__(self, module: Module, filename: str) -> None:
-        tree = ast.parse(module.source)
-        functions = [node for node in tree.body if isinstance(node, ast.FunctionDef)]
-        for function in functions:
-            function.decorator_list = []
-        tree.body = [*functions]
+        # Blank lines stay in their place, so that a traceback fits the file.
+        functions = re.sub(r"^(import |from |@triton).*", "", module.source, flags=re.MULTILINE)
         scope: dict[str, Any] = {"tl": _Language(), "libdevice": _Libdevice(), "range": _Language.range}
-        exec(compile(tree, filename, "exec"), scope)
+        exec(compile(functions, filename, "exec"), scope)
         self.kernel = scope[module.kernel]
         self.parameters = module.parameters
 
@@ -47,7 +44,7 @@ class Interpreter:
         def task() -> None:
             self.kernel(*arguments())
 
-        with mock.patch.multiple(interpreter_builder, **_repairs(memory)), np.errstate(all="ignore"):
+        with mock.patch.dict(vars(interpreter_builder), _repairs(memory)), np.errstate(all="ignore"):
             try:
                 GridExecutor(task, [], (tasks,))()
             except InterpreterError as error:
@@ -79,7 +76,7 @@ class _Language:
     @staticmethod
     def range(stop: Any, **hints: Any) -> Iterator[Any]:
         """A compiled loop's counter is a tensor too, with a tensor's methods and division."""
-        stop = tl.to_tensor(stop)
+        stop = interpreter_semantic.to_tensor(stop)
         return (tl.full((), step, stop.dtype) for step in range(stop.handle.data.item()))
 
     @staticmethod
@@ -100,13 +97,16 @@ class _Language:
 
 
 class _Libdevice:
-    """Each function is torch's of the same name."""
+    """Each function is torch's or numpy's of the same name."""
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
         def function(*args: Any) -> Any:
-            tiles = [tl.to_tensor(arg) for arg in args]
-            operands = [torch.from_numpy(np.array(tile.handle.data)) for tile in tiles]
-            result = getattr(torch, "round" if name == "rint" else name)(*operands).numpy()
+            tiles = [interpreter_semantic.to_tensor(arg) for arg in args]
+            operands = [np.array(tile.handle.data) for tile in tiles]
+            if name in ("rint", "fmod"):  # torch's fmod fails on huge quotients
+                result = getattr(np, name)(*operands)
+            else:
+                result = getattr(torch, name)(*map(torch.from_numpy, operands)).numpy()
             return _tile(result, tiles[0].dtype, result.shape if any(tile.shape for tile in tiles) else ())
 
         return function
@@ -134,6 +134,10 @@ def _repairs(memory: Sequence[torch.Tensor]) -> dict[str, Callable[..., Any]]:
     def create_dot(left: Any, right: Any, *rest: Any) -> Any:
         return original.create_dot(builder, _widen(left), _widen(right), *rest)
 
+    def create_splat(target: Any, scalar: Any) -> Any:
+        # The original gives the result of a comparison the type of its operands.
+        return TensorHandle(np.full(target.shape, scalar.data.reshape(())), target.scalar)
+
     def checked(method: str, pointers_at: int, mask_at: int | None) -> Callable[..., Any]:
         def access(*args: Any, **kwargs: Any) -> Any:
             first = last = args[pointers_at].data
@@ -154,4 +158,4 @@ def _repairs(memory: Sequence[torch.Tensor]) -> dict[str, Callable[..., Any]]:
         "create_atomic_cas": (0, None),
     }
     repairs = {method: checked(method, *places) for method, places in accesses.items()}
-    return repairs | {"cast_impl": cast_impl, "create_dot": create_dot}
+    return repairs | {"cast_impl": cast_impl, "create_dot": create_dot, "create_splat": create_splat}
