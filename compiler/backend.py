@@ -23,7 +23,7 @@ from tilewright.passes.plan import Plan
 from tilewright.pipeline import plan_program
 from tilewright.runtime.engine import Engine
 from tilewright.runtime.executable import executable
-from tilewright.targets import engine_for
+from tilewright.targets import cannot_run, engine_for
 
 log = logging.getLogger("tilewright")
 
@@ -63,12 +63,14 @@ def _compile_graph(
         if engine is None:
             _warn_once_about(captured.device)
             return _eager(graph)
+        if not engine.runs_here and not observe:
+            raise cannot_run(captured.device, options.target)
         # Tuning runs real tensors, whatever mode the graph was traced in.
         with unset_fake_temporarily(), tracing(None):
             plan = plan_program(program, engine, options, static_inputs)
             if observe:
                 observe(plan, engine)
-            return executable(plan, engine, captured.constants)
+            return executable(plan, engine, captured.constants) if engine.runs_here else _eager(graph)
     except (UnsupportedOpError, OptionError):
         raise
     except Exception as error:

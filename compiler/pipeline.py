@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
+import torch
+
 from tilewright.cache import Cache
 from tilewright.ir.expr import Tensor
 from tilewright.ir.printer import to_text
@@ -11,8 +13,8 @@ from tilewright.ir.program import Kernel, Program
 from tilewright.options import Options
 from tilewright.passes.blame import blaming
 from tilewright.passes.pipeline import optimise
-from tilewright.passes.plan import Plan, Scheduled, make_plan
-from tilewright.passes.scheduling import apply_schedule, space_of
+from tilewright.passes.plan import Plan, make_plan
+from tilewright.passes.scheduling import Scheduled, apply_schedule, space_of
 from tilewright.runtime.engine import Engine
 
 
@@ -22,13 +24,12 @@ def plan_program(
     cache, machine = Cache(), engine.machine
     candidates = (program.inputs[position] for position in static_inputs) if options.freeze else ()
     frozen = frozenset(value for value in candidates if isinstance(value, Tensor))
-    settings = (engine.identity, repr(options))
+    settings = (engine.identity, repr(options), _precision_flags())
     key = ("graph", *settings, *sorted(tensor.name for tensor in frozen), to_text(program, origins=True))
     optimised = cache.remember(key, lambda: optimise(program, machine, frozen))
 
     def scheduled(kernel: Kernel) -> Scheduled:
-        schedule = space_of(kernel, machine).default
-        return Scheduled(schedule, apply_schedule(kernel, schedule, machine))
+        return apply_schedule(kernel, space_of(kernel, machine).default, machine)
 
     chosen: dict[Kernel, Scheduled] = {}
     for instance in optimised.instances:
@@ -38,3 +39,15 @@ def plan_program(
                     ("tiles", *settings, to_text(kernel)), lambda: scheduled(kernel)
                 )  # noqa: B023
     return make_plan(optimised, chosen)
+
+
+def _precision_flags() -> str:
+    backends = torch.backends
+    scopes = (
+        backends,
+        backends.cuda.matmul,
+        backends.cudnn.conv,
+        backends.mkldnn.matmul,
+        backends.mkldnn.conv,
+    )  # type: ignore[attr-defined]
+    return repr([*(scope.fp32_precision for scope in scopes), torch.are_deterministic_algorithms_enabled()])

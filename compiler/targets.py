@@ -8,23 +8,31 @@ from tilewright.options import CPU_TARGETS, OptionError
 from tilewright.runtime.engine import Engine
 
 
-def engine_for(device: torch.device, target: str | None, must_run: bool = True) -> Engine | None:
-    """None for a device that we generate no code for. Unless it must run, code may be for another machine."""
+def engine_for(device: torch.device, target: str | None) -> Engine | None:
+    """None for a device that we generate no code for."""
     if device.type not in ("cpu", "cuda"):
         return None
     target = target or device.type
-    if must_run and (device.type == "cpu") != (target in (*CPU_TARGETS, "interpreter")):
-        raise OptionError(f"target {target!r} can't run tensors on {device}")
     if target not in CPU_TARGETS:
         from tilewright.triton.engine import TritonEngine
 
         return TritonEngine(device, interpret=target == "interpreter")
+    if device.type != "cpu":
+        raise OptionError(f"target {target!r} can't run tensors on {device}")
 
     from tilewright.cpu.engine import CpuEngine
     from tilewright.cpu.target import named_targets
 
-    cpu = named_targets()[target]
-    if must_run and not cpu.runs_here:
-        usable = ", ".join(repr(name) for name, other in named_targets().items() if other.runs_here)
-        raise OptionError(f"this CPU can't run target {target!r}; it can run {usable}, 'interpreter'")
-    return CpuEngine(cpu, torch.get_num_threads())
+    return CpuEngine(named_targets()[target], torch.get_num_threads())
+
+
+def cannot_run(device: torch.device, target: str | None) -> OptionError:
+    usable = [name for name in (*CPU_TARGETS, "interpreter", "cuda") if _runs(device, name)]
+    return OptionError(
+        f"target {target!r} can't run here on {device} tensors; these can: {', '.join(map(repr, usable))}"
+    )
+
+
+def _runs(device: torch.device, target: str) -> bool:
+    engine = engine_for(device, target) if device.type == "cpu" or target == "cuda" else None
+    return engine is not None and engine.runs_here

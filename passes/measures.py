@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Iterable
 
-from tilewright.ir.expr import Apply, Expr, Load, Reduce, Tensor
+from tilewright.ir.expr import Apply, Expr, Load, Reduce, Scan, Tensor
 from tilewright.ir.index import Axis, bounds, hint
 from tilewright.ir.node import walk
 from tilewright.ir.ops import OPS
+from tilewright.ir.program import Kernel
 
 
 def points(axes: Iterable[Axis]) -> int:
@@ -36,3 +38,26 @@ def loads_in(*values: object) -> list[Load]:
 
 def reductions_in(*values: object) -> list[Reduce]:
     return [node for node in walk(*values) if isinstance(node, Reduce)]
+
+
+def operations(kernel: Kernel) -> int:
+    """Arithmetic ops and reduction steps, each counted once at each point that it varies over."""
+    count = 0
+    for node in kernel.nodes:
+        if isinstance(node, Reduce):
+            # A step of an expsum multiplies as well as adds.
+            count += points(node.free.union(node.axes)) * (2 if node.kind == "expsum" else 1)
+        elif isinstance(node, Scan) or (
+            isinstance(node, Apply) and node.op not in ("cast", "bitcast", "after")
+        ):
+            count += points(node.free)
+    return count
+
+
+def bytes_moved(kernel: Kernel) -> int:
+    """Each element that is read or written counts once."""
+    read: Counter[Tensor] = Counter()
+    for load in loads_in(*kernel.roots):
+        read[load.tensor] += points(load.free) * load.dtype.size
+    written = sum(points(d.axes) * d.tensor.dtype.size for d in kernel.definitions)
+    return written + sum(min(size, size_in_bytes(tensor)) for tensor, size in read.items())

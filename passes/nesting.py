@@ -12,8 +12,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from tilewright.ir.expr import TRUE, Expr, Load, apply, const
-from tilewright.ir.index import Axis, Idx, bounds, ceil_div, hint, maximum, minimum, stride_of
+from tilewright.ir.expr import TRUE, Expr, apply, const
+from tilewright.ir.index import Axis, Idx, bounds, ceil_div, hint, maximum, minimum
 from tilewright.ir.node import rewriter, substitute
 from tilewright.ir.ops import identity
 from tilewright.ir.tile import (

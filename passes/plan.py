@@ -14,15 +14,10 @@ from tilewright.ir.tile import TileProgram
 from tilewright.passes.canonical import Instance, Operand
 from tilewright.passes.pipeline import Optimised
 from tilewright.passes.schedule import Schedule
+from tilewright.passes.scheduling import Scheduled
 
 # A part may join one of this many launches before it. Going further back would keep its results alive longer.
 LOOKBACK = 3
-
-
-@dataclass(frozen=True)
-class Scheduled:
-    schedule: Schedule
-    programs: tuple[TileProgram, ...]
 
 
 @dataclass(frozen=True)
@@ -104,11 +99,11 @@ def parts_of(instance: Instance, scheduled: Scheduled) -> list[Part]:
             program,
             tuple(map(operand, program.tensors)),
             tuple(instance.sizes[symbol] for symbol in program.symbols),
-            instance.kernel,
+            kernel,
             scheduled.schedule,
             instance.origins,
         )
-        for program in scheduled.programs
+        for program, kernel in zip(scheduled.programs, scheduled.kernels, strict=True)
     ]
 
 

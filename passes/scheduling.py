@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from functools import lru_cache
 
 from tilewright.ir.program import Kernel
@@ -20,19 +21,29 @@ def space_of(kernel: Kernel, machine: Machine) -> Space:
     return (gpu_space if machine.is_gpu else cpu_space)(kernel, machine)
 
 
-def apply_schedule(kernel: Kernel, schedule: Schedule, machine: Machine) -> tuple[TileProgram, ...]:
-    """Programs to run one after another. Any tensor of theirs that is not the kernel's is a temporary."""
+@dataclass(frozen=True)
+class Scheduled:
+    """Programs to run one after another. Any tensor of theirs that is not the whole kernel's is a temporary."""
+
+    schedule: Schedule
+    programs: tuple[TileProgram, ...]
+    kernels: tuple[Kernel, ...]  # what each program computes
+
+
+def apply_schedule(kernel: Kernel, schedule: Schedule, machine: Machine) -> Scheduled:
+    kernels: tuple[Kernel, ...] = (kernel,)
     if schedule.get("split", 1) == 1:
         programs = [tile(kernel, schedule, parallel_scatter=machine.is_gpu)]
     else:
         parts, merge, part = split_reductions(kernel, schedule["split"])
+        kernels = (parts, merge)
         at_once = 1 if machine.is_gpu else schedule["split"]
         programs = [
             tile(parts, {**schedule, block_key(part): 1}, parallel_scatter=machine.is_gpu, part=part),
             tile(merge, {**schedule, block_key(part): at_once}, parallel_scatter=machine.is_gpu),
         ]
     if machine.is_gpu:
-        return tuple(programs)
+        return Scheduled(schedule, tuple(programs), kernels)
     vector = schedule.get("vector", -1)
     preferred = space_of(kernel, machine).axes[vector].name if vector >= 0 else None
-    return tuple(nest(program, machine, schedule, preferred) for program in programs)
+    return Scheduled(schedule, tuple(nest(p, machine, schedule, preferred) for p in programs), kernels)

@@ -38,14 +38,18 @@ class CpuEngine:
         self.target = target
         self.machine = target.machine(threads)
         self.device = torch.device("cpu")
+        self.runs_here = target.runs_here
         self.identity = f"{target!r} {self.machine!r}"
 
-    def source(self, program: TileProgram) -> str:
+    def source(self, launch: Launch) -> str:
+        return "\n\n".join(map(self.emit, dict.fromkeys(part.program for part in launch.parts)))
+
+    def emit(self, program: TileProgram) -> str:
         return emit(program, self.target, self._is_linkable)
 
     def compile(self, program: TileProgram) -> Object:
         key = ("object", repr(self.target), to_text(program))
-        return Cache().remember(key, lambda: compile_object(self.source(program), self.target))
+        return Cache().remember(key, lambda: compile_object(self.emit(program), self.target))
 
     def load(self, launches: Sequence[Launch], external: Sequence[str], symbols: Sequence[Symbol]) -> Segment:
         addresses: dict[int, int] = {}

@@ -19,12 +19,15 @@ Runner = Callable[[Sequence[torch.Tensor], tuple[int, ...]], None]
 class Engine(Protocol):
     machine: Machine
     device: torch.device
+    runs_here: bool  # otherwise it can only write source
     identity: str  # tells apart all hardware and settings that could change the code
     joins_launches: bool  # it runs many launches at once, and finds memory for the buffers between them
 
     def load(
         self, launches: Sequence[Launch], external: Sequence[str], symbols: Sequence[Symbol]
     ) -> Runner: ...
+
+    def source(self, launch: Launch) -> str: ...
 
     def allocate_weight(self, size: int, dtype: torch.dtype) -> torch.Tensor: ...
 

@@ -9,7 +9,7 @@ import itertools
 import operator
 import threading
 import weakref
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -51,9 +51,15 @@ def _remember(table: dict[Any, _Entry], key: Any, weights: Sequence[torch.Tensor
     )
 
 
-def forget(weights: Iterable[torch.Tensor]) -> None:
-    """Compute again, at the next call, whatever came from these weights."""
-    stale = set(map(id, weights))
+def refresh(model: torch.nn.Module) -> None:
+    """Make `freeze` read the model's weights again at the next call.
+
+    Call it after a write that PyTorch does not record: one through `.data`, NumPy or a raw pointer.
+    """
+    if not isinstance(model, torch.nn.Module):
+        raise TypeError(f"refresh takes an nn.Module, not {type(model).__name__}")
+    attributes = (value for module in model.modules() for value in vars(module).values())
+    stale = set(map(id, (*model.parameters(), *model.buffers(), *attributes)))
     with _lock:
         for table in list(_store.values()):
             for key in [key for key in table if stale.intersection(key[-1])]:
@@ -71,7 +77,10 @@ class _Recipe:
         written = frozenset().union(*(part.writes for part in parts))
         self.reads = [name for name in self.memory if name not in written]
         self.writes = [name for name in self.memory if name in written]
-        self.identity = (parts[0].kernel, tuple(operand.start for part in parts for operand in part.operands))
+        self.identity = (
+            tuple(part.kernel for part in parts),
+            tuple(operand.start for part in parts for operand in part.operands),
+        )
         self._engine = engine
         self._runners: list[Runner] = [
             engine.load([launch], self.reads + self.writes, []) for launch in launches

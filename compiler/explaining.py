@@ -1,0 +1,80 @@
+"""Compiles a model and reports what became of it."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from tilewright.backend import compile_module
+from tilewright.ir.expr import Tensor
+from tilewright.ir.index import hint
+from tilewright.ir.program import Call, Origin
+from tilewright.options import parse_options
+from tilewright.passes.measures import bytes_moved, operations
+from tilewright.passes.plan import Launch, Plan
+from tilewright.report import Fallback, KernelReport, Report, SourceLine, StoredValue
+from tilewright.runtime.engine import Engine
+
+_NUMBERS = itertools.count()
+_PARTIAL = "it holds the parts of a split reduction, for the next kernel to merge"
+
+
+def explain(model: Callable[..., Any], *inputs: Any, **options: Any) -> Report:
+    """Compile `model` with the backend's options, call it once on `inputs`, and list its kernels.
+
+    The call is a real one: whatever the model mutates is mutated. Under `torch.no_grad()` the report is for
+    inference. With a target that this machine can't run, the call runs in eager.
+    """
+    parsed = parse_options(options)
+    graphs: list[tuple[Plan, Engine]] = []
+
+    def backend(module: fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
+        return compile_module(
+            module, example_inputs, parsed, lambda plan, engine: graphs.append((plan, engine))
+        )
+
+    def call(*args: Any) -> Any:
+        return model(*args)
+
+    # Dynamo keeps its graphs, and its count of recompiles, on the code object. A private one leaves no trace.
+    call.__code__ = call.__code__.replace(co_name=f"explain_{next(_NUMBERS)}")
+    torch.compile(call, backend=backend)(*inputs)
+    steps = [(step, plan, engine) for plan, engine in graphs for step in plan.steps]
+    kernels = tuple(_kernel(step, plan, engine) for step, plan, engine in steps if isinstance(step, Launch))
+    calls = (step for step, _, _ in steps if isinstance(step, Call) and step.origins)
+    return Report(
+        len(graphs), kernels, tuple(Fallback(call.origins[0].op, _lines(call.origins)) for call in calls)
+    )
+
+
+def _lines(origins: Iterable[Origin]) -> tuple[SourceLine, ...]:
+    return tuple(
+        dict.fromkeys(SourceLine(origin.file, origin.line, origin.code) for origin in origins if origin.file)
+    )
+
+
+def _kernel(launch: Launch, plan: Plan, engine: Engine) -> KernelReport:
+    origins = [origin for part in launch.parts for origin in part.origins]
+    written: dict[str, Tensor] = {
+        x.memory.name: x.memory
+        for part in launch.parts
+        for x in part.operands
+        if x.memory.name in part.writes
+    }
+    stores = (
+        StoredValue(name, hint(memory.numel) * memory.dtype.size, plan.reasons.get(name, _PARTIAL))
+        for name, memory in written.items()
+    )
+    return KernelReport(
+        name="+".join(dict.fromkeys(part.program.name for part in launch.parts)),
+        ops=tuple(dict.fromkeys(origin.op for origin in origins)),
+        lines=_lines(origins),
+        flops=sum(operations(part.kernel) for part in launch.parts),
+        bytes=sum(bytes_moved(part.kernel) for part in launch.parts),
+        stores=tuple(stores),
+        source=engine.source(launch),
+    )

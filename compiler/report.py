@@ -1,0 +1,84 @@
+"""What `tilewright.explain` returns."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import textwrap
+from dataclasses import dataclass
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class SourceLine:
+    file: str
+    line: int
+    code: str
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}: {self.code}"
+
+
+@dataclass(frozen=True)
+class StoredValue:
+    name: str
+    bytes: int
+    reason: str  # why it is in memory
+
+
+@dataclass(frozen=True)
+class KernelReport:
+    """With symbolic sizes, the figures are for the sizes of the example inputs."""
+
+    name: str
+    ops: tuple[str, ...]
+    lines: tuple[SourceLine, ...]
+    flops: int
+    bytes: int  # read and written, each element counted once
+    stores: tuple[StoredValue, ...]
+    source: str = dataclasses.field(repr=False)  # Triton or LLVM IR
+
+
+@dataclass(frozen=True)
+class Fallback:
+    op: str
+    lines: tuple[SourceLine, ...]
+
+
+@dataclass(frozen=True)
+class Report:
+    graphs: int
+    kernels: tuple[KernelReport, ...]  # in the order that they run
+    fallbacks: tuple[Fallback, ...]  # the ops that run in ATen
+
+    def to_json(self) -> str:
+        return json.dumps({"version": FORMAT_VERSION, **dataclasses.asdict(self)}, indent=2)
+
+    def __str__(self) -> str:
+        flops, moved = sum(k.flops for k in self.kernels), sum(k.bytes for k in self.kernels)
+        counts = f"{_count(len(self.kernels), 'kernel')} in {_count(self.graphs, 'graph')}"
+        lines = [f"{counts}, {_count(len(self.fallbacks), 'op')} in ATen; {_work(flops, moved)}"]
+        for number, kernel in enumerate(self.kernels):
+            lines += ["", f"kernel {number}: {kernel.name}; {_work(kernel.flops, kernel.bytes)}"]
+            lines += textwrap.wrap(
+                ", ".join(kernel.ops), 100, initial_indent="  fuses ", subsequent_indent=" " * 8
+            )
+            lines += [f"  from {line}" for line in kernel.lines]
+            lines += [f"  stores {v.name} ({_scaled(v.bytes)}B): {v.reason}" for v in kernel.stores]
+        for fallback in self.fallbacks:
+            lines += ["", f"in ATen: {fallback.op}", *(f"  from {line}" for line in fallback.lines)]
+        return "\n".join(lines)
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'s' * (number != 1)}"
+
+
+def _work(flops: int, moved: int) -> str:
+    return f"{_scaled(flops)}FLOP, {_scaled(moved)}B"
+
+
+def _scaled(number: int) -> str:
+    power = min((len(str(number)) - 1) // 3, 4)
+    return f"{number / 1000**power:.3g} {' kMGT'[power].strip()}"
