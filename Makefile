@@ -1,0 +1,39 @@
+# Every target sets up what it needs. PYTHON picks the interpreter; ARGS goes to the target's program.
+PYTHON ?= python3
+BIN := .venv/bin
+READY := .venv/.ready
+TYPED := build/typed/tilewright
+
+.PHONY: demo test lint op-db fuzz bench setup clean
+
+demo: $(READY)
+	$(BIN)/python examples/demo.py $(ARGS)
+
+test: $(READY)
+	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 8 $(ARGS)
+
+# mypy does not follow pyproject.toml's package-dir, so it reads the package from a tree of links.
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	rm -rf $(TYPED) && mkdir -p $(TYPED)
+	cd $(TYPED) && ln -s ../../../compiler/* $(addprefix ../../../,ir passes costmodel autotune) .
+	MYPYPATH=$(dir $(TYPED)) $(BIN)/mypy --package tilewright
+
+op-db: $(READY)
+	$(BIN)/python tests/op_db/run_op_db.py $(ARGS)
+
+fuzz: $(READY)
+	FUZZ_EXAMPLES=20000 $(BIN)/python -m pytest tests/test_fuzz.py $(ARGS)
+
+bench: $(READY)
+	$(BIN)/python benchmarks/run.py $(ARGS)
+
+setup: $(READY)
+
+$(READY): pyproject.toml .ci/make_venv.py
+	$(PYTHON) .ci/make_venv.py .venv
+	touch $@
+
+clean:
+	rm -rf build .hypothesis .mypy_cache .pytest_cache .ruff_cache
