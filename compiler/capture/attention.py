@@ -14,7 +14,7 @@ from torch import Tensor, fx
 
 from tilewright.capture.composites import widened
 from tilewright.capture.layouts import copy_in_order, memory_order
-from tilewright.capture.sizes import example
+from tilewright.capture.sizes import depends_on_data
 
 aten = torch.ops.aten
 
@@ -22,7 +22,7 @@ _PADDING_MASK = 1  # the `mask_type` of a mask of shape (batch, keys)
 
 
 def _shared_heads(x: Tensor, query: Tensor) -> Tensor:
-    if x.dim() < 3 or query.dim() < 3 or example(x.size(-3)) in (1, example(query.size(-3))):
+    if x.dim() < 3 or query.dim() < 3 or x.size(-3) in (1, query.size(-3)):
         return x
     group = query.size(-3) // x.size(-3)
     return x.unsqueeze(-3).expand(*x.shape[:-2], group, *x.shape[-2:]).flatten(-4, -3)
@@ -30,7 +30,7 @@ def _shared_heads(x: Tensor, query: Tensor) -> Tensor:
 
 def _scores(query: Tensor, key: Tensor, mask: Tensor | None, is_causal: bool, scale: float | None) -> Tensor:
     if scale is None:
-        scale = 1 / torch.sym_sqrt(query.size(-1)) if example(query.size(-1)) else 1.0  # type: ignore[attr-defined]
+        scale = 1 / torch.sym_sqrt(query.size(-1)) if query.size(-1) > 0 else 1.0
     scores = widened(query) @ widened(key).transpose(-2, -1) * scale
     if is_causal:
         rows, columns = (torch.arange(size, device=query.device) for size in scores.shape[-2:])
@@ -98,7 +98,9 @@ def _is_attention(node: fx.Node) -> bool:
     # A subclass, such as a nested or a distributed tensor, has its own idea of attention.
     examples = [source.meta.get("example_value") for source in (node, *node.all_input_nodes)]
     tensors = [x for x in examples if isinstance(x, Tensor)]
-    return examples[0] is not None and all(type(x) is torch._subclasses.FakeTensor for x in tensors)
+    if examples[0] is None or any(type(x) is not torch._subclasses.FakeTensor for x in tensors):
+        return False
+    return not any(depends_on_data(size) for x in tensors for size in x.shape)
 
 
 def fused_forward(op: torch._ops.OpOverload, *args: Any, **kwargs: Any) -> Any:
@@ -109,7 +111,7 @@ def fused_forward(op: torch._ops.OpOverload, *args: Any, **kwargs: Any) -> Any:
     query = given["query"]
     key, value = (_shared_heads(given[name], query) for name in ("key", "value"))
     mask, is_causal = given.get("attn_mask", given.get("attn_bias")), given.get("is_causal", False)
-    if is_causal and not query.is_cpu and example(query.size(-2)) != example(key.size(-2)):
+    if is_causal and not query.is_cpu and query.size(-2) != key.size(-2):
         return NotImplemented  # accelerators' kernels differ in which corner the mask starts from
     scores = _scores(query, key, mask, is_causal, given.get("scale"))
     result = aten._safe_softmax(scores, -1) @ widened(value)
@@ -147,15 +149,16 @@ def multi_head_attention(
 
 def encoder_layer(x: Tensor, width: int, heads: int, *settings: Any) -> Tensor:
     """The inference path of `nn.TransformerEncoderLayer`."""
-    projections, (use_gelu, norm_first, eps) = settings[:4], settings[4:7]
+    weights, (use_gelu, norm_first, eps) = settings[:4], settings[4:7]
     norms, up, down = (settings[7:9], settings[9:11]), settings[11:13], settings[13:15]
     mask, mask_type = (*settings[15:], None, None)[:2]
+    masking: Sequence[Any] = (mask, False, True, mask_type)
 
     def attend(x: Tensor) -> Tensor:
-        return multi_head_attention(x, x, x, width, heads, *projections, mask, False, True, mask_type)[0]  # type: ignore[call-arg]
+        return multi_head_attention(x, x, x, width, heads, *weights, *masking)[0]
 
     def feed_forward(x: Tensor) -> Tensor:
-        return F.linear((F.gelu if use_gelu else F.relu)(F.linear(x, *up)), *down)  # type: ignore[operator]
+        return F.linear((F.gelu if use_gelu else F.relu)(F.linear(x, *up)), *down)
 
     for block, (gain, shift) in zip((attend, feed_forward), norms, strict=True):
         norm = functools.partial(F.layer_norm, normalized_shape=(width,), weight=gain, bias=shift, eps=eps)

@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
-
-from tilewright.capture.sizes import example
 
 aten = torch.ops.aten
 
@@ -26,7 +24,7 @@ def widened(x: Tensor) -> Tensor:
 
 
 def _is_empty(x: Tensor) -> bool:
-    return any(example(size) == 0 for size in x.shape)
+    return any(size == 0 for size in x.shape)
 
 
 @composite("_softmax")
@@ -64,7 +62,7 @@ def log_softmax(x: Tensor, dim: int, half_to_float: bool) -> Any:
 
 
 @composite("logsumexp.default")
-def logsumexp(x: Tensor, dim: Sequence[int], keepdim: bool = False) -> Tensor:
+def logsumexp(x: Tensor, dim: list[int], keepdim: bool = False) -> Tensor:
     x = widened(x)
     if _is_empty(x):
         return x.exp().sum(dim, keepdim).log()
@@ -158,7 +156,7 @@ def take(x: Tensor, index: Tensor) -> Any:
 
 @composite("put.default")
 def put(x: Tensor, index: Tensor, source: Tensor, accumulate: bool = False) -> Any:
-    if index.dtype is not torch.int64 or example(index.numel()) != example(source.numel()):
+    if index.dtype is not torch.int64 or index.numel() != source.numel():
         return NotImplemented
     return x.flatten().index_put([index.flatten()], source.flatten(), accumulate).view(x.shape)
 

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch._decomp import decomposition_table
+from torch._prims_common import suggest_memory_format
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 from torch.utils._pytree import tree_leaves
 
@@ -16,18 +18,39 @@ from tilewright.capture.attention import encoder_layer, fused_forward, multi_hea
 from tilewright.capture.composites import COMPOSITES
 from tilewright.capture.layouts import copy_in_order, memory_order, same_strides
 from tilewright.capture.ops.table import overloads
+from tilewright.capture.shape_checks import SHAPE_CHECKS
+from tilewright.capture.sizes import depends_on_data
 from tilewright.capture.values import DTYPES
+
+aten = torch.ops.aten
+
+Rule = Callable[..., Any]
 
 # Torch's own decompositions of these give eager's answer.
 _BORROWED = """
-    addr aminmax count_nonzero deg2rad rad2deg frac heaviside isneginf isposinf ldexp logaddexp logaddexp2
-    logit logit_backward mvlgamma nan_to_num nansum sinc special_entr special_log_ndtr special_ndtr
-    special_xlog1py xlogy trace dist norm linalg_vector_norm linalg_cross renorm _euclidean_dist isin
+    addr aminmax count_nonzero deg2rad rad2deg heaviside isneginf isposinf ldexp logit mvlgamma nan_to_num
+    nansum sinc special_entr special_ndtr special_xlog1py xlogy trace linalg_cross isin hardtanh threshold
+
+    eye tril triu tril_indices triu_indices diag_embed block_diag stack roll rot90 channel_shuffle
+    pixel_shuffle pixel_unshuffle im2col col2im _chunk_cat _unsafe_masked_index
+    _unsafe_masked_index_put_accumulate select_backward slice_backward diagonal_backward unfold_backward
+
+    alias_copy as_strided_copy diagonal_copy expand_copy narrow_copy permute_copy split_with_sizes_copy
+    squeeze_copy t_copy transpose_copy unbind_copy unfold_copy unsqueeze_copy view_copy.default
+
+    upsample_nearest1d upsample_nearest2d upsample_nearest3d _upsample_nearest_exact1d
+    _upsample_nearest_exact2d _upsample_nearest_exact3d
+"""
+
+# So do these on floats. On integers, eager raises or rounds in its own way.
+_BORROWED_FOR_FLOATS = """
+    frac logaddexp logaddexp2 dist norm linalg_vector_norm renorm _euclidean_dist linspace logspace
+    hann_window
 
     celu elu elu_backward glu glu_backward hardshrink hardsigmoid hardsigmoid_backward hardswish
-    hardswish_backward hardtanh hardtanh_backward leaky_relu leaky_relu_backward log_sigmoid_forward
-    log_sigmoid_backward mish mish_backward _prelu_kernel _prelu_kernel_backward sigmoid_backward
-    silu_backward softplus softplus_backward softshrink tanh_backward threshold threshold_backward
+    hardswish_backward hardtanh_backward leaky_relu leaky_relu_backward log_sigmoid_forward
+    log_sigmoid_backward logit_backward mish mish_backward _prelu_kernel _prelu_kernel_backward
+    sigmoid_backward silu_backward softplus softplus_backward softshrink tanh_backward threshold_backward
     _softmax_backward_data _log_softmax_backward_data native_dropout_backward _addmm_activation
 
     native_layer_norm native_layer_norm_backward native_group_norm native_group_norm_backward
@@ -39,19 +62,10 @@ _BORROWED = """
     binary_cross_entropy_backward binary_cross_entropy_with_logits huber_loss huber_loss_backward
     mse_loss mse_loss_backward smooth_l1_loss smooth_l1_loss_backward soft_margin_loss
     soft_margin_loss_backward multi_margin_loss multilabel_margin_loss_forward
-    nll_loss_forward nll_loss_backward nll_loss2d_forward nll_loss2d_backward
+    nll_loss_forward nll_loss_backward nll_loss2d_forward nll_loss2d_backward embedding_dense_backward
 
-    eye linspace logspace hann_window tril triu tril_indices triu_indices diag_embed block_diag stack roll
-    rot90 channel_shuffle pixel_shuffle pixel_unshuffle im2col col2im _chunk_cat
-    embedding_dense_backward select_backward slice_backward diagonal_backward unfold_backward
-    _unsafe_masked_index _unsafe_masked_index_put_accumulate max_unpool2d max_unpool3d
-
-    alias_copy as_strided_copy diagonal_copy expand_copy narrow_copy permute_copy split_with_sizes_copy
-    squeeze_copy t_copy transpose_copy unbind_copy unfold_copy unsqueeze_copy view_copy.default
-
-    upsample_nearest1d upsample_nearest2d upsample_nearest3d _upsample_nearest_exact1d
-    _upsample_nearest_exact2d _upsample_nearest_exact3d upsample_linear1d upsample_bilinear2d
-    upsample_trilinear3d upsample_bicubic2d grid_sampler_2d affine_grid_generator
+    upsample_linear1d upsample_bilinear2d upsample_trilinear3d upsample_bicubic2d grid_sampler_2d
+    affine_grid_generator max_unpool2d max_unpool3d
 """
 
 _FUSED_ATTENTION = """
@@ -76,37 +90,64 @@ _PER_TENSOR: dict[str, Callable[..., Any]] = {
 
 
 @functools.cache
-def decompositions(training: bool) -> dict[Any, Callable[..., Any]]:
-    rules = {op: decomposition_table[op] for op in overloads(_BORROWED) if op in decomposition_table}
+def decompositions(training: bool) -> dict[Any, Rule]:
+    known = decomposition_table
+    rules = {op: known[op] for op in overloads(_BORROWED) if op in known}
+    rules |= {op: partial(_on_floats, known[op]) for op in overloads(_BORROWED_FOR_FLOATS) if op in known}
     rules |= {op: rule for names, rule in COMPOSITES.items() for op in overloads(names)}
     if not training:
-        rules |= {op: functools.partial(fused_forward, op) for op in overloads(_FUSED_ATTENTION)}
-        rules[torch.ops.aten._native_multi_head_attention.default] = multi_head_attention
-        rules[torch.ops.aten._transformer_encoder_layer_fwd.default] = encoder_layer
-    table: dict[Any, Callable[..., Any]] = {
-        op: functools.partial(_like_eager, op, rule) for op, rule in rules.items()
+        rules |= {op: partial(fused_forward, op) for op in overloads(_FUSED_ATTENTION)}
+        rules[aten._native_multi_head_attention.default] = multi_head_attention
+        rules[aten._transformer_encoder_layer_fwd.default] = encoder_layer
+    table: dict[Any, Rule] = {op: partial(_like_eager, op, rule) for op, rule in rules.items()}
+    table |= {
+        op: partial(_checked, check) for names, check in SHAPE_CHECKS.items() for op in overloads(names)
     }
     for name in _FOREACH.split():
-        for op in overloads(f"_foreach_{name}"):
-            if str(op) not in ("aten._foreach_addcdiv.Tensor", "aten._foreach_addcmul.Tensor"):
-                table[op] = functools.partial(_for_each, _PER_TENSOR.get(name) or getattr(torch, name))
+        per_tensor = partial(_for_each, _PER_TENSOR.get(name) or getattr(torch, name))
+        table |= dict.fromkeys(overloads(f"_foreach_{name}"), per_tensor)
+    # These take their scalars as one tensor.
+    del table[aten._foreach_addcdiv.Tensor], table[aten._foreach_addcmul.Tensor]
     return table
 
 
-def _for_each(function: Callable[..., Any], *args: Any, **kwargs: Any) -> list[Tensor]:
+def _tensors_in(*arguments: Any) -> list[Tensor]:
+    return [x for x in tree_leaves(arguments) if isinstance(x, Tensor)]
+
+
+def _is_plain(x: Tensor) -> bool:
+    """Whether kernels can read a tensor. If not, ATen had better run an op whole than in parts."""
+    return x.dtype in DTYPES and x.layout is torch.strided and not any(map(depends_on_data, x.shape))
+
+
+def _on_floats(rule: Rule, *args: Any, **kwargs: Any) -> Any:
+    dtype = kwargs.get("dtype") or getattr(args[0], "dtype", torch.float32)
+    return rule(*args, **kwargs) if dtype.is_floating_point else NotImplemented
+
+
+def _checked(check: Rule, *args: Any, **kwargs: Any) -> Any:
+    if all(map(_is_plain, _tensors_in(args))):
+        with disable_proxy_modes_tracing():
+            check(*args, **kwargs)
+    return NotImplemented
+
+
+def _for_each(function: Rule, *args: Any, **kwargs: Any) -> list[Tensor]:
     count = next(len(arg) for arg in args if isinstance(arg, list | tuple))
     columns = [arg if isinstance(arg, list | tuple) else [arg] * count for arg in args]
     return [function(*row, **kwargs) for row in zip(*columns, strict=True)]
 
 
-def _like_eager(op: torch._ops.OpOverload, rule: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _like_eager(op: torch._ops.OpOverload, rule: Rule, *args: Any, **kwargs: Any) -> Any:
     """Apply a rule, and give its results the types, the strides and the fresh storage that the op's have."""
-    tensors = [x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
-    if not all(x.dtype in DTYPES and x.layout is torch.strided for x in tensors):
-        return NotImplemented  # ATen runs the op whole, which beats running its parts
+    tensors = _tensors_in(args, kwargs)
+    if not all(map(_is_plain, tensors)):
+        return NotImplemented
     with disable_proxy_modes_tracing():
         expected = op(*args, **kwargs)
-    results = rule(*args, **kwargs)
+        if op is aten.max_unpool2d.default:  # torch's own shape rule forgets that eager keeps channels last
+            expected = expected.contiguous(memory_format=suggest_memory_format(args[0]))
+    results = rule(*args, **kwargs) if all(map(_is_plain, _tensors_in(expected))) else NotImplemented
     if results is NotImplemented:
         return results
 
@@ -116,11 +157,9 @@ def _like_eager(op: torch._ops.OpOverload, rule: Callable[..., Any], *args: Any,
         if result.dtype != model.dtype:
             result = result.to(model.dtype)
         aliased = any(result.untyped_storage() is x.untyped_storage() for x in tensors)
-        return (
-            copy_in_order(result, memory_order(model))
-            if aliased or not same_strides(result, model)
-            else result
-        )
+        if aliased or not same_strides(result, model):
+            return copy_in_order(result, memory_order(model))
+        return result
 
     if isinstance(expected, Tensor):
         return conformed(results, expected)

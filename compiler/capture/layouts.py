@@ -12,7 +12,9 @@ from tilewright.capture.sizes import example
 
 def memory_order(x: Tensor) -> tuple[int, ...]:
     """The dimensions, outermost first."""
-    return tuple(sorted(range(x.dim()), key=lambda dim: (-example(x.stride(dim)), example(x.size(dim)) == 1)))
+    return tuple(
+        sorted(range(x.dim()), key=lambda dim: (-example(x.stride()[dim]), example(x.shape[dim]) == 1))
+    )
 
 
 def same_strides(x: Tensor, y: Tensor) -> bool:
@@ -23,5 +25,5 @@ def same_strides(x: Tensor, y: Tensor) -> bool:
 def copy_in_order(x: Tensor, order: Sequence[int]) -> Tensor:
     if list(order) == sorted(order):
         return x.clone(memory_format=torch.contiguous_format)
-    dense = x.permute(order).clone(memory_format=torch.contiguous_format)
+    dense = x.permute(*order).clone(memory_format=torch.contiguous_format)
     return dense.permute([order.index(dim) for dim in range(x.dim())])

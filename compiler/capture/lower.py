@@ -26,6 +26,7 @@ log = logging.getLogger("tilewright")
 
 _ASSERTS = ("aten._assert_", "aten._functional_assert_", "aten.sym_constrain_range")
 _SIZE_QUERIES = ("aten.sym_",)
+_PLACE: Any = object()  # stands for a node in a container
 
 
 @dataclass(frozen=True)
@@ -105,7 +106,7 @@ class _GraphLowering:
         return tuple(reversed(steps)), used
 
     def take_inputs(self, nodes: list[fx.Node]) -> None:
-        examples = [None if _is_effect_token(node) else node.meta.get("val") for node in nodes]
+        examples: list[Any] = [None if _is_effect_token(node) else node.meta.get("val") for node in nodes]
         for example in examples:
             self.builder.sizes.bind(example)
         for example in examples:
@@ -205,16 +206,17 @@ class _GraphLowering:
 
     def operand(self, node: fx.Node) -> Any:
         """What a lowering is given for a node."""
-        value, example = self.values[node], node.meta.get("val")
+        value = self.values[node]
+        example: Any = node.meta.get("val")
         if not isinstance(value, Opaque):
             return value
         if isinstance(example, torch.SymFloat):
             return self.builder.sizes.real(example)
         # Eager lets a scalar tensor on the host take part in an accelerator's ops.
         on_host = isinstance(example, torch.Tensor) and example.is_cpu and example.dtype in DTYPES
-        movable = on_host and example.dim() == 0 and self.builder.device.type != "cpu"  # type: ignore[union-attr]
+        movable = on_host and example.dim() == 0 and self.builder.device.type != "cpu"
         require(movable, "an operand that only torch can read")
-        moved = Tensor(self.builder.name(f"{node.name}_moved"), DTYPES[example.dtype], (), ())  # type: ignore[union-attr]
+        moved = Tensor(self.builder.name(f"{node.name}_moved"), DTYPES[example.dtype], (), ())
         device = (("device", self.constant(self.builder.device)),)
         self.builder.steps.append(
             Call("aten._to_copy.default", (value,), device, moved, (self.builder.origin,))
@@ -224,7 +226,9 @@ class _GraphLowering:
     def update(self, node: fx.Node) -> Value:
         """The `copy_` that ends the mutation of an input."""
         builder = self.builder
-        target, source = fx.map_arg(node.args[:2], self.operand)
+        operands: Any = fx.map_arg(node.args, self.operand)
+        target, source = operands[:2]
+        require(isinstance(source, Value), "a source that is no tensor")
         old = target.seen
         require(old in self.input_tensors and old not in self.updates, "it writes to part of an input")
         new = source.tensor
@@ -295,8 +299,8 @@ class _Refill:
     """Puts values in the places of a container's nodes."""
 
     def __init__(self, container: Any) -> None:
-        self.template = fx.map_arg(container, lambda _: _Refill)
+        self.template = fx.map_arg(container, lambda _: _PLACE)
 
     def __call__(self, *values: Any) -> Any:
         remaining = iter(values)
-        return fx.node.map_aggregate(self.template, lambda item: next(remaining) if item is _Refill else item)
+        return fx.node.map_aggregate(self.template, lambda item: next(remaining) if item is _PLACE else item)

@@ -29,10 +29,22 @@ def example(size: int | torch.SymInt) -> int:
     return 2 if known is None else int(known)
 
 
+def depends_on_data(size: int | torch.SymInt) -> bool:
+    return not isinstance(size, int) and size.node.hint is None
+
+
 def _positive(divisor: Idx) -> Idx:
     # Torch divides only by sizes that it has checked against 0, so only the sign is in doubt.
     require(divisor != 0 and nonnegative(divisor), "a divisor of unknown sign")
     return divisor
+
+
+def _quotient(index: Idx, divisor: Idx) -> Idx:
+    return index // _positive(divisor)
+
+
+def _remainder(index: Idx, divisor: Idx) -> Idx:
+    return index % _positive(divisor)
 
 
 def _power(base: Idx, exponent: Idx) -> Idx:
@@ -47,11 +59,10 @@ _INTEGER_RULES: dict[str, Callable[..., Idx]] = {
     "Mul": lambda *parts: product(parts),
     "Max": lambda *parts: functools.reduce(maximum, parts),
     "Min": lambda *parts: functools.reduce(minimum, parts),
-    "Identity": lambda part: part,
-    "ModularIndexing": lambda a, b, c: a // _positive(b) % _positive(c),
+    "Identity": lambda *parts: parts[0],
     **dict.fromkeys(("Pow", "PowByNatural"), _power),
-    **dict.fromkeys(("FloorDiv", "CleanDiv"), lambda a, b: a // _positive(b)),
-    **dict.fromkeys(("Mod", "PythonMod"), lambda a, b: a % _positive(b)),
+    **dict.fromkeys(("FloorDiv", "CleanDiv"), _quotient),
+    **dict.fromkeys(("Mod", "PythonMod"), _remainder),
 }
 _REAL_RULES: dict[str, Callable[..., Expr]] = {
     "Add": lambda *parts: functools.reduce(operator.add, parts),

@@ -225,3 +225,20 @@ def test_one_program_serves_every_size():
 
 def test_a_float_argument_may_change():
     check(lambda x, factor: x * factor, *[(torch.randn(4), factor) for factor in (0.3, 1.25)], dynamic=True)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, rows, source: x.index_put((rows,), source),
+        lambda x, rows, source: x.index_copy(0, rows, source),
+        lambda x, rows, source: x.select_scatter(source[:, 0], 1, 0),
+    ],
+)
+def test_shapes_that_must_agree_are_guarded(function):
+    torch._dynamo.reset()
+    compiled = torch.compile(function, backend=Evaluated(), dynamic=True)
+    x, rows, source = torch.zeros(4, 3), torch.tensor([3, 1, 0, 2]), torch.randn(4, 3)
+    torch.testing.assert_close(compiled(x, rows, source), function(x, rows, source))
+    with pytest.raises(RuntimeError):
+        compiled(x, rows, source[:2].clone())

@@ -68,8 +68,9 @@ def write_table(path, records, dtypes, samples):
     lines = [
         "# Op coverage",
         "",
-        f"`tests/op_db/run_op_db.py` writes this page from PyTorch's `op_db` (torch {torch.__version__}, on the",
-        f"CPU, {scope}). It compares values, types, shapes, strides and errors with eager's.",
+        "`tests/op_db/run_op_db.py` writes this page from PyTorch's `op_db`",
+        f"(torch {torch.__version__}, on the CPU, {scope}).",
+        "It compares values, types, shapes, strides and errors with eager's.",
         "",
         "- **native**: every sample reached the backend as one graph and ran with `strict=True`.",
         "- **fallback**: the result is right, but some part of some sample ran in ATen or in eager.",

@@ -43,7 +43,7 @@ def _finish(b: Builder, value: Expr) -> Value:
 
 def _common_type(b: Builder) -> DType:
     stand_ins = {torch.SymInt: 0, torch.SymFloat: 0.0, torch.SymBool: False}
-    examples = fx.map_arg(b.node.args[:2], lambda node: node.meta["val"])
+    examples: Any = fx.map_arg(b.node.args[:2], lambda node: node.meta["val"])
     operands = [stand_ins.get(type(x), x) for x in examples]
     return DTYPES[torch.result_type(operands[0], operands[-1])]
 

@@ -90,25 +90,18 @@ def _write_through(
     return b.scatter(b.out, x, at, region(at), src.at(at))
 
 
-for _names, _rule in {
-    "slice.Tensor": _slice,
-    "select.int": _select,
-    "diagonal.default": _diagonal,
-    "permute": _permute,
-    "transpose.int t": _transpose,
-    "unfold": _unfold,
-}.items():
-    lowers(_names)(partial(_view, _rule))
-
-for _names, _rule in {
-    "slice_scatter": _slice,
-    "select_scatter": _select,
-    "diagonal_scatter": _diagonal,
-}.items():
-    lowers(_names)(partial(_write_through, _rule))
+lowers("slice.Tensor")(partial(_view, _slice))
+lowers("select.int")(partial(_view, _select))
+lowers("diagonal.default")(partial(_view, _diagonal))
+lowers("permute")(partial(_view, _permute))
+lowers("transpose.int t")(partial(_view, _transpose))
+lowers("unfold")(partial(_view, _unfold))
+lowers("slice_scatter")(partial(_write_through, _slice))
+lowers("select_scatter")(partial(_write_through, _select))
+lowers("diagonal_scatter")(partial(_write_through, _diagonal))
 
 
-@lowers("view.default _unsafe_view squeeze unsqueeze alias detach lift_fresh prims::view_of")
+@lowers("view.default _unsafe_view _reshape_alias squeeze unsqueeze alias detach lift_fresh prims::view_of")
 def reshape(b: Builder, x: Value, *_: Any, **__: Any) -> Value:
     return b.view(b.out, x, lambda _: reshaped(x.shape, b.out.shape))
 
