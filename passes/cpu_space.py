@@ -210,6 +210,8 @@ class _Builder:
             sides[0] = [axis for axis in own if axis in contraction.batch]
         row, column = (max(side[:2], key=_extent, default=None) for side in sides)
         reduced = self._by_depth(contraction)
+        others = [reduction.axes[::-1] for reduction in reductions_in(*self.kernel.roots)]
+        depths = [[a for a in axes if a not in own] for axes in (*others, reduced)]
         vectors = dict.fromkeys(axis for axis in (*own[:1], *sides[1][:1], row, column, reduced[0]) if axis)
         for vector in vectors:
             pair = [
@@ -224,7 +226,9 @@ class _Builder:
                 held = (
                     math.prod(blocks[a] for a in contraction.rows) + self.machine.panel_vectors * self.lanes
                 )
-                self._fill(blocks, reduced, max(self.machine.l2_bytes // 2 // self.dtype.size // held, 64))
+                room = max(self.machine.l2_bytes // 2 // self.dtype.size // held, 64)
+                for depth in depths:
+                    self._fill(blocks, depth, room)
                 yield blocks, vector
 
     def _candidate_sizes(self, axis: Axis, vector: Axis) -> list[int]:

@@ -180,7 +180,7 @@ class _Fuser:
         if not (last or known.cheap or self._is_cheaper_recomputed(tensor, uses)):
             return "more than one kernel uses it"
         loads = list(dict.fromkeys(load for load, _ in uses))
-        if sum(points(load.free) for load in loads) > 1.25 * hint(tensor.numel):
+        if sum(_evaluations(load, region) for load in loads) > 1.25 * hint(tensor.numel):
             in_contraction = any(site.contractions for _, site in uses) and not self.machine.is_gpu
             if not known.cheap or len(loads) > 8 or in_contraction:
                 return "its user reads each element several times"
@@ -236,8 +236,15 @@ class _Fuser:
         ):
             for load in loads_in(operand):
                 known = self.profiles.get(load.tensor)
-                if not known or not known.follows_reduction(load.tensor) or most_points(reuse) > THIN:
+                if not known or not known.follows_reduction(load.tensor) or points(reuse) > THIN:
                     continue
                 if known.length <= THIN or not reuse:
                     candidates.append((not known.normalised, known.length + points(reuse), operand))
         return min(candidates, key=lambda candidate: candidate[:2])[2] if candidates else None
+
+
+def _evaluations(load: Load, region: Region) -> int:
+    """A piece of a `cat` or a pad counts only as often as it is valid, if that is not much less than always."""
+    count, elements = points(load.free), hint(load.tensor.numel)
+    is_piece = load.guard is not TRUE and load.free <= region.axes and count <= 4 * elements
+    return min(count, elements) if is_piece else count

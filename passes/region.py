@@ -66,8 +66,11 @@ class Region:
             walk(*(i for x in loads for i in self.current(x).children())), self.scanned
         ):
             self._rename(dict([found]))
-        for position, load in enumerate(loads[:16]):
-            any(self._identify(self.current(earlier), self.current(load)) for earlier in loads[:position])
+        # Nested contractions that read one tensor share no work, and are better off with axes of their own.
+        for depth in {site.contractions for _, site in recorded}:
+            alike = list(dict.fromkeys(load for load, site in recorded if site.contractions == depth))[:16]
+            for position, load in enumerate(alike):
+                any(self._identify(self.current(earlier), self.current(load)) for earlier in alike[:position])
         uses = ((self.current(load), self._current_site(site)) for load, site in recorded)
         return [(load, site) for load, site in dict.fromkeys(uses) if isinstance(load, Load)]
 

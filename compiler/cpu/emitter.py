@@ -6,11 +6,10 @@ has a pair for each tensor and then each symbol: the argument is `pointers[first
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from functools import reduce
 
 from tilewright.cpu.builder import Builder, Value, constant, integer
-from tilewright.cpu.instructions import Instructions
+from tilewright.cpu.instructions import Instructions, Linkable
 from tilewright.cpu.target import CpuTarget
 from tilewright.cpu.values import ZEROS, Frame, Point, Values, points
 from tilewright.ir.ops import identity
@@ -32,14 +31,12 @@ def scratch_offsets(program: TileProgram) -> list[int]:
     return offsets
 
 
-def emit(
-    program: TileProgram, target: CpuTarget, is_linkable: Callable[[str], bool] = lambda _: False
-) -> str:
+def emit(program: TileProgram, target: CpuTarget, is_linkable: Linkable = lambda *_: False) -> str:
     return _Emitter(program, is_linkable).module(target)
 
 
 class _Emitter:
-    def __init__(self, program: TileProgram, is_linkable: Callable[[str], bool]) -> None:
+    def __init__(self, program: TileProgram, is_linkable: Linkable) -> None:
         self.program = program
         self.builder = Builder()
         self.frame = Frame(self.builder, Instructions(self.builder, is_linkable))

@@ -66,6 +66,7 @@ class CpuEngine:
     def allocate_weight(self, size: int, dtype: torch.dtype) -> torch.Tensor:
         return arena.allocate(size * dtype.itemsize).view(dtype)
 
-    def _is_linkable(self, name: str) -> bool:
+    def _is_linkable(self, name: str, vector_bytes: int) -> bool:
         # On Arm, SLEEF's functions may expect a calling convention of their own.
-        return self.target.is_x86 and self.target.runs_here and torch_symbol(name) is not None
+        fits = self.target.is_x86 and self.runs_here and vector_bytes <= self.target.vector_bytes
+        return fits and torch_symbol(name) is not None

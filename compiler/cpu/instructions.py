@@ -13,11 +13,14 @@ _FLOAT_INTRINSICS = {name: name for name in ("sqrt", "floor", "ceil", "trunc")}
 _FLOAT_INTRINSICS |= {"abs": "fabs", "round": "roundeven", "fma": "fmuladd"}
 _PURE = "nounwind willreturn memory(none)"
 
+# Whether the code may call a function of torch's own library that takes vectors of so many bytes.
+Linkable = Callable[[str, int], bool]
+
 
 class Instructions:
-    def __init__(self, builder: Builder, is_linkable: Callable[[str], bool]) -> None:
+    def __init__(self, builder: Builder, is_linkable: Linkable) -> None:
         self.builder = builder
-        self._is_linkable = is_linkable  # whether torch's own library has a function, for the code to call
+        self._is_linkable = is_linkable
 
     def apply(self, op: str, args: list[Value], source: DType, result: DType) -> Value:
         """An integer divisor must not be zero."""
@@ -54,7 +57,7 @@ class Instructions:
         vector = f"Sleef_{name}{'f' if single else 'd'}{first.lanes}{accuracy}"
         # SLEEF's sinh, cosh, asinh, acosh, log1p and fmod give up on the largest arguments.
         whole_range = name not in ("sinh", "cosh", "asinh", "acosh", "log1p", "fmod")
-        if first.lanes and whole_range and self._is_linkable(vector):
+        if first.lanes and whole_range and self._is_linkable(vector, first.lanes * (4 if single else 8)):
             return b.call(vector, first, *args, attributes=_PURE)
         results = [
             b.call(

@@ -1,0 +1,108 @@
+"""Random programs, shapes, strides, dtypes and schedules, through both emitters, against eager."""
+
+import dataclasses
+import math
+import os
+import random
+
+import torch
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+from random_programs import RandomProgram
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from tilewright.capture.decompositions import decompositions
+from tilewright.capture.lower import lower
+from tilewright.ir.expr import Tensor
+from tilewright.ir.index import hint
+from tilewright.ir.verifier import verify
+from tilewright.passes.pipeline import optimise
+from tilewright.passes.plan import make_plan
+from tilewright.passes.schedule import block_key
+from tilewright.passes.scheduling import apply_schedule, space_of
+from tilewright.runtime.executable import executable
+from tilewright.targets import engine_for
+
+EXAMPLES = int(os.environ.get("FUZZ_EXAMPLES", "150"))
+ROUNDING = {torch.float64: 1e-13, torch.float32: 2e-6, torch.float16: 1e-3, torch.bfloat16: 8e-3}
+
+
+def random_engine(rng):
+    if rng.random() < 0.15:
+        return engine_for(torch.device("cpu"), "interpreter")
+    engine = engine_for(torch.device("cpu"), "cpu")
+    # LLVM splits vectors that are wider than the host's, so any CPU runs the tiles of AVX-512 and of NEON.
+    vector_bytes, registers = rng.choice(((32, 16), (32, 16), (64, 32), (16, 32)))
+    threads = rng.choice((1, 2, 16))
+    engine.machine = dataclasses.replace(
+        engine.machine, vector_bytes=vector_bytes, registers=registers, threads=threads
+    )
+    return engine
+
+
+def random_schedule(rng, kernel, machine):
+    space = space_of(kernel, machine)
+    schedule = space.sample(rng) if rng.random() < 0.6 else space.default
+    assert space.is_legal(schedule)
+    steps = math.prod(-(-hint(axis.extent) // schedule[block_key(axis)]) for axis in space.axes)
+    # The interpreter takes a millisecond for each step, and tiny blocks can make nested loops take seconds.
+    return (
+        schedule if steps * schedule.get("split", 1) < (100 if machine.is_gpu else 10**7) else space.default
+    )
+
+
+def copy(tensor):
+    """With the same strides and offset."""
+    storage = torch.empty(0, dtype=tensor.dtype).set_(tensor.untyped_storage().clone())
+    return storage.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+
+
+def compile_randomly(program, rng):
+    mode = "symbolic" if rng.random() < 0.15 else "fake"
+    function = torch.func.functionalize(lambda *inputs: program(*inputs))
+    graph = make_fx(function, decompositions(training=False), tracing_mode=mode)(*map(copy, program.inputs))
+    graph.graph.eliminate_dead_code()
+    captured, engine = lower(graph, strict=False), random_engine(rng)
+    verify(captured.program)
+    inputs = enumerate(captured.program.inputs[: len(program.inputs)])
+    frozen = {
+        x
+        for i, x in inputs
+        if i and isinstance(x, Tensor) and i not in program.mutated and rng.random() < 0.8
+    }
+    optimised = optimise(captured.program, engine.machine, frozenset(frozen if rng.random() < 0.3 else ()))
+    scheduled = {}
+    for kernel in dict.fromkeys(instance.kernel for instance in optimised.instances):
+        scheduled[kernel] = apply_schedule(
+            kernel, random_schedule(rng, kernel, engine.machine), engine.machine
+        )
+        for checked in (kernel, *scheduled[kernel].programs):
+            verify(checked)
+    return executable(make_plan(optimised, scheduled), engine, captured.constants)
+
+
+def check(seed):
+    rng = random.Random(seed)
+    program = RandomProgram(rng)
+    ours, eagers, wides = ([copy(x) for x in program.inputs] for _ in range(3))
+    wides = [x.double() if x.is_floating_point() else x for x in wides]
+    got = [*compile_randomly(program, rng)(list(ours)), *ours]
+    want, precise = [*program(*eagers), *eagers], [*program(*wides, wide=True), *wides]
+    floats = [
+        value.tensor for value in program.values if value.tensor.is_floating_point() and value.tensor.numel()
+    ]
+    # One rounding of the largest intermediate, in its own type, is within the rights of any order of summation.
+    rounding = max((ROUNDING[x.dtype] * max(x.abs().max().item(), 1) for x in floats), default=0)
+    for actual, expected, exact in zip(got, want, precise, strict=True):
+        assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
+        if not expected.is_floating_point() or not expected.numel():
+            assert torch.equal(actual, expected)
+        else:
+            eagers_error = (expected - exact).abs().max().item()
+            assert (actual - exact).abs().max().item() <= 4 * eagers_error + 2 * rounding
+
+
+@settings(max_examples=EXAMPLES, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
+@given(st.integers(0, 2**32))
+def test_random_programs_match_eager(seed):
+    check(seed)
