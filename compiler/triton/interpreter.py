@@ -103,10 +103,12 @@ class _Libdevice:
         def function(*args: Any) -> Any:
             tiles = [interpreter_semantic.to_tensor(arg) for arg in args]
             operands = [np.array(tile.handle.data) for tile in tiles]
-            if name in ("rint", "fmod"):  # torch's fmod fails on huge quotients
-                result = getattr(np, name)(*operands)
+            if name == "fmod":  # torch's fmod fails on huge quotients
+                result = np.fmod(*operands)
             else:
-                result = getattr(torch, name)(*map(torch.from_numpy, operands)).numpy()
+                result = getattr(torch, "round" if name == "nearbyint" else name)(
+                    *map(torch.from_numpy, operands)
+                ).numpy()
             return _tile(result, tiles[0].dtype, result.shape if any(tile.shape for tile in tiles) else ())
 
         return function

@@ -29,7 +29,7 @@ _INFIX = {
 # Any other float op is libdevice's function of the same name: Triton's own are approximations.
 _FUNCTIONS = {
     **{op: f"tl.{op}" for op in ("abs", "floor", "ceil", "fma", "where")},
-    "round": "libdevice.rint",
+    "round": "libdevice.nearbyint",
     "rem": "libdevice.fmod",
 }
 _ROUNDED_F32 = {"div": "tl.div_rn", "sqrt": "tl.sqrt_rn"}
