@@ -13,7 +13,7 @@ import tempfile
 from collections.abc import Callable, Sequence
 from functools import cache
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import tilewright.autotune
 import tilewright.costmodel
@@ -78,24 +78,32 @@ class Cache:
 
     def remember(self, key: Sequence[str], compute: Callable[[], T]) -> T:
         """The first part of the key names the kind of entry."""
-        digest = hashlib.sha256(
-            "\0".join((software_digest(), *key)).encode(errors="backslashreplace")
-        ).hexdigest()
-        path = self.folder / f"{digest[:40]}.{key[0]}"
+        if (value := self.lookup(key)) is None:
+            self.store(key, value := compute())
+        return value
+
+    def lookup(self, key: Sequence[str]) -> Any:
+        """None if the entry is missing or damaged."""
+        path = self._path(key)
         with contextlib.suppress(OSError):
             stored = path.read_bytes()
             if hashlib.sha256(stored[_DIGEST_BYTES:]).digest() == stored[:_DIGEST_BYTES]:
                 with contextlib.suppress(OSError):
                     os.utime(path)
                 return pickle.loads(stored[_DIGEST_BYTES:])
-        value = compute()
+        return None
+
+    def store(self, key: Sequence[str], value: object) -> None:
         try:
             content = pickle.dumps(value)
-            write_atomically(path, hashlib.sha256(content).digest() + content)
+            write_atomically(self._path(key), hashlib.sha256(content).digest() + content)
             self.note_written(len(content))
         except (OSError, RecursionError) as error:
             log.info("not cached: %s", error)
-        return value
+
+    def _path(self, key: Sequence[str]) -> Path:
+        digest = hashlib.sha256("\0".join((software_digest(), *key)).encode(errors="backslashreplace"))
+        return self.folder / f"{digest.hexdigest()[:40]}.{key[0]}"
 
     def note_written(self, size: int) -> None:
         """Listing the folder is slow, so a process does it at its first write and then only now and again."""

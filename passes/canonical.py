@@ -12,6 +12,7 @@ from tilewright.ir.index import Axis, Idx, Symbol, constant_part, extreme, nonne
 from tilewright.ir.node import rewriter
 from tilewright.ir.program import Kernel, Origin
 from tilewright.passes.axes import by_stride
+from tilewright.passes.launches import Box
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,7 @@ class Instance:
     operands: dict[Tensor, Operand]
     sizes: dict[Symbol, Symbol]
     origins: tuple[Origin, ...]
+    box: Box | None = None  # the piece of its result that it writes, where that is known
 
     @property
     def name(self) -> str:

@@ -180,7 +180,7 @@ class _Builder:
             a for a in self.structure.reduced if any(a in c.columns for c in self.structure.contractions)
         ]
         self._fill(blocks, streamed[::-1], 128 if vector else 512)
-        self._fill(blocks, [axis for axis in reversed(own) if axis in outer.columns], 256)
+        self._fill(blocks, [axis for axis in reversed(own) if axis in outer.columns], 512)
         panel = self.machine.panel_vectors * self.lanes
         if vector:
             blocks[vector] = self._at_most(vector, max(panel, 64), min(panel, 16))

@@ -26,6 +26,11 @@ class Machine:
         return self.registers // 8
 
     @property
+    def most_operands(self) -> int:
+        """Of one launch. A GPU has 4 KiB for a kernel's pointers and sizes."""
+        return 256 if self.is_gpu else 1 << 20
+
+    @property
     def longest_row(self) -> int:
         """The most elements of a row that a task keeps close at hand, to pass over them more than once."""
         return 8192

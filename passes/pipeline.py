@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tilewright.ir.expr import Tensor
 from tilewright.ir.index import Symbol
@@ -13,6 +13,7 @@ from tilewright.passes.canonical import Instance, canonicalise
 from tilewright.passes.freeze import Freezer, static_tensors
 from tilewright.passes.fusion import fuse
 from tilewright.passes.inplace import isolate_scatters, share_memory
+from tilewright.passes.launches import written_box
 from tilewright.passes.layout import Layouts
 from tilewright.passes.machine import Machine
 from tilewright.passes.simplify import simplify
@@ -28,6 +29,7 @@ class Optimised:
     outputs: tuple[Argument, ...]
     visible: dict[str, Tensor]
     reasons: dict[str, str]
+    most_operands: int  # of one launch
 
     @property
     def instances(self) -> list[Instance]:
@@ -51,12 +53,14 @@ def optimise(program: Program, machine: Machine, frozen: frozenset[Tensor] = fro
                 freezer.prepare.append(kernel)
             else:
                 repackable = frozenset(filter(freezer.is_static, kernel.reads))
-                steps.append(canonicalise(freezer.freeze(merge_axes(kernel, repackable))))
+                instance = canonicalise(freezer.freeze(merge_axes(kernel, repackable)))
+                steps.append(replace(instance, box=written_box(step)))
     return Optimised(
         inputs=program.inputs,
         prepare=tuple(canonicalise(merge_axes(kernel, frozenset())) for kernel in freezer.prepare),
         steps=tuple(steps),
         outputs=program.outputs,
+        most_operands=machine.most_operands,
         visible={tensor.name: owners[tensor] for tensor in program.visible},
         reasons={owners.get(tensor, tensor).name: reason for tensor, reason in fused.reasons.items()},
     )

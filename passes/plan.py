@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -12,12 +13,10 @@ from tilewright.ir.node import substitute
 from tilewright.ir.program import Argument, Call, Kernel, Opaque, Origin
 from tilewright.ir.tile import TileProgram
 from tilewright.passes.canonical import Instance, Operand
+from tilewright.passes.launches import Group, join
 from tilewright.passes.pipeline import Optimised
 from tilewright.passes.schedule import Schedule
 from tilewright.passes.scheduling import Scheduled
-
-# A part may join one of this many launches before it. Going further back would keep its results alive longer.
-LOOKBACK = 3
 
 
 @dataclass(frozen=True)
@@ -37,8 +36,10 @@ class Part:
         return frozenset(operand.memory.name for tensor, operand in pairs if tensor in self.program.written)
 
     @cached_property
-    def touches(self) -> frozenset[str]:
-        return frozenset(operand.memory.name for operand in self.operands)
+    def reads(self) -> frozenset[str]:
+        loaded = {load.tensor for definition in self.kernel.definitions for load in definition.loads}
+        pairs = zip(self.program.tensors, self.operands, strict=True)
+        return frozenset(operand.memory.name for tensor, operand in pairs if tensor in loaded)
 
 
 @dataclass(frozen=True)
@@ -68,17 +69,21 @@ def make_plan(optimised: Optimised, scheduled: Mapping[Kernel, Scheduled]) -> Pl
     def parts(instance: Instance) -> list[Part]:
         return parts_of(instance, scheduled[instance.kernel])
 
-    steps: list[list[Part] | Call] = []
-    for step in optimised.steps:
-        if isinstance(step, Call):
-            steps.append(step)
-        else:
+    steps: list[Launch | Call] = []
+    for _, run in itertools.groupby(optimised.steps, key=lambda step: isinstance(step, Call)):
+        groups: list[Group[Part]] = []
+        for step in run:
+            if isinstance(step, Call):
+                steps.append(step)
+                continue
             for part in parts(step):
-                _launch_for(part, steps).append(part)
+                box = step.box if part.writes == {step.name} else None
+                join(groups, part, set(part.reads), set(part.writes), box, optimised.most_operands)
+        steps += [Launch(tuple(group.members)) for group in groups]
     return Plan(
         inputs=optimised.inputs,
         prepare=tuple(tuple(Launch((part,)) for part in parts(instance)) for instance in optimised.prepare),
-        steps=tuple(step if isinstance(step, Call) else Launch(tuple(step)) for step in steps),
+        steps=tuple(steps),
         outputs=optimised.outputs,
         visible=optimised.visible,
         reasons=optimised.reasons,
@@ -105,19 +110,3 @@ def parts_of(instance: Instance, scheduled: Scheduled) -> list[Part]:
         )
         for program, kernel in zip(scheduled.programs, scheduled.kernels, strict=True)
     ]
-
-
-def _launch_for(part: Part, steps: list[list[Part] | Call]) -> list[Part]:
-    """The earliest recent launch that comes after everything the part depends on, or else a new one."""
-    chosen = None
-    for step in reversed(steps[-LOOKBACK:]):
-        if isinstance(step, Call) or any(_conflict(part, other) for other in step):
-            break
-        chosen = step
-    if chosen is None:
-        steps.append(chosen := [])
-    return chosen
-
-
-def _conflict(first: Part, second: Part) -> bool:
-    return not (first.writes.isdisjoint(second.touches) and second.writes.isdisjoint(first.touches))

@@ -26,6 +26,12 @@ class Site:
     reuse: frozenset[Axis] = frozenset()  # the axes along which the innermost of them uses it again
     fed: bool = False  # that contraction may be fed this operand tile by tile
 
+    @property
+    def is_reduced(self) -> bool:
+        return len(self.scopes) > 1
+
+
+Uses = list[tuple[Load, Site]]
 
 # Given a contraction, names the operand, if any, that may be computed tile by tile.
 FeedChooser = Callable[[Contraction], Expr | None]
@@ -40,25 +46,37 @@ class Region:
         self.hosted: list[Definition] = []
         self.scanned = scanned_axes(walk(root.value))
         self._choose_feed = choose_feed
-        self._uses: dict[Tensor, list[tuple[Load, Site]]] = {}
+        self._uses: dict[Tensor, Uses] = {}
         self._values: dict[Load, Expr] = {}
         self._renamed: dict[Axis, Idx] = {}
         self.current = rewriter()
         self._names = 0
+        self._spanned: frozenset[Axis] = frozenset()
+        self._results: list[frozenset[Axis]] = []
         self._together: list[frozenset[Axis]] = [frozenset(root.axes)]  # axes that must stay distinct
         self.root = dataclasses.replace(root, value=rewriter(replace=self._fresh_axes(root))(root.value))
         self._record(self.root.roots, Site((frozenset(root.axes),)))
 
     @property
     def axes(self) -> frozenset[Axis]:
-        return self.current_axes(frozenset(self.root.axes))
+        return self._current_axes(frozenset(self.root.axes))
+
+    @property
+    def spanned(self) -> frozenset[Axis]:
+        """The axes that one block covers, because an operand that is computed tile by tile is reused along them."""
+        return self._current_axes(self._spanned)
+
+    @property
+    def result_axes(self) -> list[frozenset[Axis]]:
+        """Of each reduction so far that varies with none but the root's axes."""
+        return [axes for axes in map(self._current_axes, self._results) if axes <= self.axes]
 
     @property
     def pending(self) -> list[Tensor]:
         """The tensors that are loaded and not yet settled."""
         return list(self._uses)
 
-    def settle(self, tensor: Tensor) -> list[tuple[Load, Site]]:
+    def settle(self, tensor: Tensor) -> Uses:
         """Take the distinct uses of a tensor, after making them as affine and as few as can be."""
         recorded = self._uses.pop(tensor)
         loads = list(dict.fromkeys(load for load, _ in recorded))
@@ -67,21 +85,22 @@ class Region:
         ):
             self._rename(dict([found]))
         # Nested contractions that read one tensor share no work, and are better off with axes of their own.
-        for depth in {site.contractions for _, site in recorded}:
-            alike = list(dict.fromkeys(load for load, site in recorded if site.contractions == depth))[:16]
+        depths = {load: max(s.contractions - s.fed for x, s in recorded if x is load) for load in loads[:32]}
+        for depth in set(depths.values()):
+            alike = [load for load in depths if depths[load] == depth]
             for position, load in enumerate(alike):
                 any(self._identify(self.current(earlier), self.current(load)) for earlier in alike[:position])
         uses = ((self.current(load), self._current_site(site)) for load, site in recorded)
         return [(load, site) for load, site in dict.fromkeys(uses) if isinstance(load, Load)]
 
-    def inline(self, definition: Definition, uses: list[tuple[Load, Site]]) -> None:
+    def inline(self, definition: Definition, uses: Uses) -> None:
         self.inlined[definition.tensor] = definition
         for load, site in uses:
             if load not in self._values:
                 self._values[load] = inline(definition, load, self._fresh_axes(definition))
             self._record((self._values[load],), site, skip=set(walk(*load.children())))
 
-    def covering(self, uses: list[tuple[Load, Site]]) -> Load | None:
+    def covering(self, uses: Uses) -> Load | None:
         """A use that visits each element once as the root's axes run, so that the kernel can store it too."""
         for load, _ in uses:
             counters = [digits(index) for index in load.indices]
@@ -145,26 +164,29 @@ class Region:
 
     def _record_reduction(self, reduction: Reduce, site: Site, skip: set[Any] | None) -> None:
         self._together.append(reduction.free.union(reduction.axes))
+        self._results.append(reduction.free)
+        inside_chain = site.contractions or (site.is_reduced and self._spanned)
         site = dataclasses.replace(site, scopes=(*site.scopes, frozenset(reduction.axes)))
         contraction = contraction_of(reduction)
         if contraction is None:
             self._record(reduction.args, site, skip)
             return
-        fed = None if site.contractions else self._choose_feed(contraction)
+        fed = None if inside_chain else self._choose_feed(contraction)
         for operand, reuse in (
             (contraction.left, contraction.columns),
             (contraction.right, contraction.rows),
         ):
+            self._spanned |= reuse if operand is fed else frozenset()
             self._record(
                 (operand,), Site(site.scopes, site.depth, site.contractions + 1, reuse, operand is fed), skip
             )
 
-    def current_axes(self, axes: frozenset[Axis]) -> frozenset[Axis]:
+    def _current_axes(self, axes: frozenset[Axis]) -> frozenset[Axis]:
         return free_axes(*map(self.current, axes)) if self._renamed else axes
 
     def _current_site(self, site: Site) -> Site:
-        scopes = tuple(map(self.current_axes, site.scopes))
-        return dataclasses.replace(site, scopes=scopes, reuse=self.current_axes(site.reuse))
+        scopes = tuple(map(self._current_axes, site.scopes))
+        return dataclasses.replace(site, scopes=scopes, reuse=self._current_axes(site.reuse))
 
     def _rename(self, change: dict[Axis, Idx]) -> None:
         apply_change = rewriter(replace=change)
@@ -183,7 +205,7 @@ class Region:
         return False
 
     def _stay_distinct(self, change: dict[Axis, Idx]) -> bool:
-        for together in map(self.current_axes, self._together):
+        for together in map(self._current_axes, self._together):
             after = [new for axis in together for new in free_axes(change.get(axis, axis))]
             if len(after) != len(set(after)):
                 return False

@@ -5,14 +5,28 @@ from __future__ import annotations
 import dataclasses
 from typing import Any
 
-from tilewright.ir.expr import TRUE, Const, Expr, IndexValue, Indirect, Load, NonNegative, Tensor, load
+from tilewright.ir.expr import (
+    TRUE,
+    Apply,
+    Const,
+    Expr,
+    IndexValue,
+    Indirect,
+    Load,
+    NonNegative,
+    Reduce,
+    Tensor,
+    load,
+)
 from tilewright.ir.node import rewriter, walk
 from tilewright.ir.program import Call, Definition, Program, tensors_in
+from tilewright.passes.contraction import contraction_of
 from tilewright.passes.inlining import inline
 
 
 def simplify(program: Program) -> Program:
     trivial: dict[Tensor, Definition] = {}
+    products: dict[Tensor, Definition] = {}
     first_with: dict[tuple[Any, ...], Tensor] = {}
 
     def forward(node: Any) -> Any:
@@ -25,6 +39,9 @@ def simplify(program: Program) -> Program:
         if isinstance(step, Definition) and any(tensor in trivial for tensor in step.reads):
             step = step.map(rewriter(forward))
         if isinstance(step, Definition) and step.is_map:
+            step = _as_contraction(step, products)
+            if isinstance(step.value, Apply) and step.value.op == "mul":
+                products[step.tensor] = step
             if not _is_trivial(step.value):
                 first = first_with.setdefault((step.indices, step.value), step.tensor)
                 if first is not step.tensor:
@@ -33,6 +50,18 @@ def simplify(program: Program) -> Program:
                 trivial[step.tensor] = step
         steps.append(step)
     return _without_dead_steps(dataclasses.replace(program, steps=tuple(steps)))
+
+
+def _as_contraction(definition: Definition, products: dict[Tensor, Definition]) -> Definition:
+    """A sum of a broadcast product, such as `(a[:, None] * b).sum(-1)`, is a matmul under another name."""
+    match definition.value:
+        case Reduce("sum", axes, (Load(tensor) as term,)) if tensor in products:
+            total = Reduce("sum", axes, (inline(products[tensor], term),))
+            if (found := contraction_of(total)) and found.rows:
+                return dataclasses.replace(
+                    definition, value=total, origins=products[tensor].origins + definition.origins
+                )
+    return definition
 
 
 def _is_trivial(value: Expr) -> bool:

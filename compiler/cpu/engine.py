@@ -19,6 +19,7 @@ from tilewright.ir.index import Symbol
 from tilewright.ir.printer import to_text
 from tilewright.ir.tile import TileProgram
 from tilewright.passes.plan import Launch
+from tilewright.runtime.engine import Runner
 
 # Code stays mapped for the life of the process, once for each distinct program.
 _libraries: dict[tuple[CpuTarget, TileProgram], Any] = {}
@@ -62,6 +63,19 @@ class CpuEngine:
             return addresses[id(program)]
 
         return Segment(launches, external, symbols, address_of, _team())
+
+    def load_briefly(
+        self, launches: Sequence[Launch], external: Sequence[str], symbols: Sequence[Symbol]
+    ) -> Runner:
+        """For a tuner's candidate: the code is not cached, and is unmapped when the result is dropped."""
+        programs = {id(part.program): part.program for launch in launches for part in launch.parts}
+        libraries = {key: link(compile_object(self.emit(p), self.target)) for key, p in programs.items()}
+        segment = Segment(launches, external, symbols, lambda p: libraries[id(p)][p.name], _team())
+
+        def run(tensors: Sequence[torch.Tensor], sizes: tuple[int, ...], _mapped: object = libraries) -> None:
+            segment(tensors, sizes)
+
+        return run
 
     def allocate_weight(self, size: int, dtype: torch.dtype) -> torch.Tensor:
         return arena.allocate(size * dtype.itemsize).view(dtype)

@@ -266,9 +266,7 @@ class Values:
         value, dtype = self.at(write.value, point), write.tensor.dtype
         if write.combine:
             present = self.at(Load(write.tensor, (write.offset,), write.guard), point)
-            wide = [self.apply("cast", [x], dtype, dtype.compute) for x in (present, value)]
-            combined = self.apply(write.combine, wide, dtype.compute, dtype.compute)
-            value = self.apply("cast", [combined], dtype.compute, dtype)
+            value = self.apply(write.combine, [present, value], dtype, dtype)
         for check in (write.guard, *(node for node in walk(write.offset) if isinstance(node, Indirect))):
             self.at(check, point)
         value = self.builder.convert("zext", value, stored_element_of(dtype))

@@ -1,0 +1,70 @@
+"""Groups independent parts into launches, which is horizontal fusion."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Generic, TypeVar
+
+from tilewright.ir.index import Idx, extreme, maximum, minimum, nonnegative
+from tilewright.ir.program import Kernel
+
+T = TypeVar("T")
+Box = tuple[tuple[Idx, Idx], ...]  # the first and last index in each dimension
+
+# A part may join one of this many launches before it. Going further back would keep its results alive longer.
+LOOKBACK = 3
+
+
+def written_box(kernel: Kernel) -> Box | None:
+    """Of a kernel that writes one piece of a tensor, before its indices are flattened."""
+    definition, *others = kernel.definitions
+    if others or definition.is_map:
+        return None
+    ends = [(extreme(index, upper=False), extreme(index, upper=True)) for index in definition.indices]
+    box = tuple((first, last) for first, last in ends if first is not None and last is not None)
+    return box if len(box) == len(ends) else None
+
+
+@dataclass
+class Group(Generic[T]):
+    members: list[T] = field(default_factory=list)
+    reads: set[str] = field(default_factory=set)
+    operands: int = 0
+    writes: dict[str, Box | None] = field(default_factory=dict)  # None stands for all of the buffer
+
+    def admits(self, reads: set[str], writes: set[str], box: Box | None) -> bool:
+        if any(name in self.writes for name in reads) or not self.reads.isdisjoint(writes):
+            return False
+        return all(_are_apart(box, self.writes[name]) for name in writes if name in self.writes)
+
+    def add(self, member: T, reads: set[str], writes: set[str], box: Box | None) -> None:
+        self.members.append(member)
+        self.reads.update(reads)
+        self.operands += len(reads) + len(writes)
+        for name in writes:
+            known = self.writes.get(name)
+            self.writes[name] = _hull(box, known) if box and known else box
+
+
+def _are_apart(first: Box | None, second: Box | None) -> bool:
+    spans = zip(first, second, strict=True) if first and second else ()
+    return any(nonnegative(a[0] - b[1] - 1) or nonnegative(b[0] - a[1] - 1) for a, b in spans)
+
+
+def _hull(first: Box, second: Box) -> Box:
+    return tuple((minimum(a[0], b[0]), maximum(a[1], b[1])) for a, b in zip(first, second, strict=True))
+
+
+def join(
+    groups: list[Group[T]], member: T, reads: set[str], writes: set[str], box: Box | None, most_operands: int
+) -> None:
+    """Add to the earliest recent group that comes after everything the member depends on, or to a new one."""
+    chosen = None
+    for group in reversed(groups[-LOOKBACK:]):
+        if not group.admits(reads, writes, box):
+            break
+        if group.operands < most_operands:
+            chosen = group
+    if chosen is None:
+        groups.append(chosen := Group())
+    chosen.add(member, reads, writes, box)
