@@ -20,7 +20,7 @@ class Value:
 
 
 class RandomProgram:
-    def __init__(self, rng, most_steps=8):
+    def __init__(self, rng, most_steps=11):
         self.rng = rng
         self.generator = torch.Generator().manual_seed(rng.randrange(1000))
         self.values, self.steps, self.inputs, self.mutated = [], [], [], set()
