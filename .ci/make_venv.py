@@ -15,8 +15,7 @@ import venv
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-CPU_INDEX = ("--index-url", "https://download.pytorch.org/whl/cpu")
-IMPATIENT = ("--timeout", "10", "--retries", "0")
+CPU_INDEX = ("--index-url", "https://download.pytorch.org/whl/cpu", "--timeout", "10", "--retries", "0")
 
 
 def release(version: str) -> tuple[int, ...]:
@@ -52,7 +51,7 @@ def borrow_torch(python: Path) -> bool:
 
 
 def install_cpu_torch(python: Path, index: tuple[str, ...]) -> bool:
-    listing = output_of(python, "-m", "pip", "index", "versions", "torch", *index, *IMPATIENT)
+    listing = output_of(python, "-m", "pip", "index", "versions", "torch", *index)
     newest = max(re.findall(r"[\d.]+\+cpu\b", listing), key=release, default="0")
     if release(newest) < oldest('"torch'):
         return False
