@@ -91,6 +91,22 @@ def inference_batch_norm(
     return (result, x.new_zeros(0), x.new_zeros(0)) if x.is_cpu else (result, mean, inverse_spread)
 
 
+@composite("native_group_norm.default")
+def group_norm(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, *sizes_and_eps: Any
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Only the channels are regrouped, so the image keeps its axes in any memory format."""
+    *_, groups, eps = sizes_and_eps
+    grouped = widened(x).unflatten(1, (groups, x.size(1) // groups))
+    variance, mean = torch.var_mean(grouped, list(range(2, grouped.dim())), correction=0, keepdim=True)
+    inverse_spread = (variance + eps).rsqrt()
+    result = ((grouped - mean) * inverse_spread).flatten(1, 2)
+    per_channel = [x.size(1)] + [1] * (x.dim() - 2)
+    result = result if weight is None else result * weight.view(per_channel)
+    result = result if bias is None else result + bias.view(per_channel)
+    return result, mean.flatten(1), inverse_spread.flatten(1)
+
+
 @composite("native_dropout")
 def dropout(x: Tensor, p: float, train: bool | None) -> tuple[Tensor, Tensor]:
     if train is False:

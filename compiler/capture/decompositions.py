@@ -10,13 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._decomp import decomposition_table
-from torch._prims_common import suggest_memory_format
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 from torch.utils._pytree import tree_leaves
 
 from tilewright.capture.attention import encoder_layer, fused_forward, multi_head_attention
 from tilewright.capture.composites import COMPOSITES
-from tilewright.capture.layouts import copy_in_order, memory_order, same_strides
+from tilewright.capture.layouts import copy_in_order, example_results, memory_order, same_strides
 from tilewright.capture.ops.table import overloads
 from tilewright.capture.shape_checks import SHAPE_CHECKS
 from tilewright.capture.sizes import depends_on_data
@@ -53,7 +52,7 @@ _BORROWED_FOR_FLOATS = """
     sigmoid_backward silu_backward softplus softplus_backward softshrink tanh_backward threshold_backward
     _softmax_backward_data _log_softmax_backward_data native_dropout_backward _addmm_activation
 
-    native_layer_norm native_layer_norm_backward native_group_norm native_group_norm_backward
+    native_layer_norm native_layer_norm_backward native_group_norm_backward
     _fused_rms_norm _fused_rms_norm_backward _weight_norm_interface
     native_batch_norm_backward batch_norm_backward cudnn_batch_norm cudnn_batch_norm_backward
     miopen_batch_norm_backward _native_batch_norm_legit.no_stats _native_batch_norm_legit_functional
@@ -144,9 +143,7 @@ def _like_eager(op: torch._ops.OpOverload, rule: Rule, *args: Any, **kwargs: Any
     if not all(map(_is_plain, tensors)):
         return NotImplemented
     with disable_proxy_modes_tracing():
-        expected = op(*args, **kwargs)
-        if op is aten.max_unpool2d.default:  # torch's own shape rule forgets that eager keeps channels last
-            expected = expected.contiguous(memory_format=suggest_memory_format(args[0]))
+        expected = example_results(op, *args, **kwargs)
     results = rule(*args, **kwargs) if all(map(_is_plain, _tensors_in(expected))) else NotImplemented
     if results is NotImplemented:
         return results

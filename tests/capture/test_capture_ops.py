@@ -242,3 +242,41 @@ def test_shapes_that_must_agree_are_guarded(function):
     torch.testing.assert_close(compiled(x, rows, source), function(x, rows, source))
     with pytest.raises(RuntimeError):
         compiled(x, rows, source[:2].clone())
+
+
+def test_channels_last_inputs_give_eagers_strides():
+    def function(x):
+        normed = F.group_norm(x, 2), F.layer_norm(x, (6,)), x.softmax(1)
+        moved = (
+            x.roll(1, 2),
+            x.roll((1, 2), (1, 3)),
+            x.roll(3),
+            F.channel_shuffle(x, 2),
+            F.pixel_shuffle(x, 2),
+        )
+        return *normed, *moved, F.logsigmoid(x), F.interpolate(x, scale_factor=2.0)
+
+    check(function, (torch.randn(2, 4, 5, 6).contiguous(memory_format=torch.channels_last),))
+
+
+def test_the_bits_of_a_float():
+    check(lambda x: (x.view(torch.int32) >> 23) & 255, (torch.randn(5),))
+
+
+def test_group_norm_with_symbolic_sizes():
+    calls = [
+        (torch.randn(batch, 6, length), torch.randn(6), torch.randn(6)) for batch, length in ((3, 5), (4, 7))
+    ]
+    check(lambda x, gain, shift: F.group_norm(x, 2, gain, shift), *calls, dynamic=True)
+
+
+def test_adamw_has_no_call():
+    ours, eagers = (torch.nn.Parameter(torch.ones(3, 4)) for _ in range(2))
+    compiled_step = torch.compile(torch.optim.AdamW([ours], lr=0.01).step, backend=Evaluated())
+    eager_step = torch.optim.AdamW([eagers], lr=0.01).step
+    for _ in range(3):
+        ours.grad = torch.randn(3, 4)
+        eagers.grad = ours.grad.clone()
+        compiled_step()
+        eager_step()
+    torch.testing.assert_close(ours, eagers)

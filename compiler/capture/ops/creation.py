@@ -36,7 +36,7 @@ def _constant(number: int, b: Builder, *_: Any, **options: Any) -> Value:
 
 
 lowers("empty empty_strided empty_permuted empty_like new_empty new_empty_strided")(partial(_constant, 0))
-lowers("zeros zeros_like new_zeros zero")(partial(_constant, 0))
+lowers("zeros zeros_like new_zeros zero _efficientzerotensor")(partial(_constant, 0))
 lowers("ones ones_like new_ones")(partial(_constant, 1))
 
 

@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch._inductor.inductor_prims  # defines prims::fma, which Dynamo emits for some in-place ops
 from torch import fx
 
 from tilewright.capture.builder import Builder, scalar
@@ -234,6 +235,7 @@ _ARITHMETIC: dict[str, Function] = {
     "relu": lambda x: apply("max", x, 0),
     "addcmul": lambda x, a, b, value=1: x + scalar(value, x.dtype) * a * b,
     "addcdiv": lambda x, a, b, value=1: x + scalar(value, x.dtype) * a / b,
+    "prims::fma": lambda a, b, c: apply("fma", a, b, c) if a.dtype.is_float else a * b + c,
     "bitwise_and": operator.and_,
     "bitwise_or": operator.or_,
     "bitwise_xor": operator.xor,

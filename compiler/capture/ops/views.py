@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch import fx
 
 from tilewright.capture.builder import Builder, storage_of
 from tilewright.capture.errors import require
@@ -132,13 +133,24 @@ def unbind(b: Builder, x: Value, dim: int = 0) -> list[Value]:
     return [b.view(layout, x, _select(x.shape, dim, index)) for index, layout in enumerate(b.results)]
 
 
+def _is_only_read(node: fx.Node) -> bool:
+    """Whether no output, and nothing that writes, gets the node or a view of it."""
+    users = list(node.users)
+    while users:
+        user = users.pop()
+        if not isinstance(user.target, torch._ops.OpOverload) or user.target._schema.is_mutable:
+            return False
+        if user.target.is_view or user.target is torch.ops.aten._unsafe_view.default:
+            users.extend(user.users)
+    return True
+
+
 @lowers("view.dtype")
 def bitcast(b: Builder, x: Value, dtype: Any) -> Value:
     numbers = all(kind.is_float or kind.is_integer for kind in (x.dtype, b.out.dtype))
     require(numbers and x.dtype.bits == b.out.dtype.bits, "types of different widths")
     # A definition has storage of its own, so nothing that could show the alias may use the result.
-    fresh = (torch.Tag.pointwise in getattr(user.target, "tags", ()) for user in b.node.users)
-    require(all(fresh), "a result that torch may see")
+    require(_is_only_read(b.node), "a result that torch may see")
     return b.define(b.out, lambda at: apply("bitcast", x.at(at), dtype=b.out.dtype))
 
 
