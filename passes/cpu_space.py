@@ -15,12 +15,13 @@ from tilewright.passes.machine import Machine
 from tilewright.passes.measures import arithmetic, loads_in, points, reductions_in
 from tilewright.passes.schedule import Schedule, Space, block_key, tile_points, tile_shapes
 from tilewright.passes.structure import revisited_axes, structure_of
-from tilewright.passes.vectorise import access_cost, is_direct, is_panelled
+from tilewright.passes.vectorise import access_cost, is_direct, is_far_apart, is_panelled
 
 BLOCKS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024, 1536, 2048, 4096, 8192)
 MAX_TILE_POINTS = 1 << 20  # bounds the scratch memory of a task
 TASK_POINTS = 1 << 13  # a streaming task this large hides the cost of handing it out
 TASK_CYCLES = 300
+TRANSPOSE_CYCLES = 6  # to pack one vector across its memory order
 REGISTER_ROWS = 6
 
 Blocks = dict[Axis, int]
@@ -146,12 +147,12 @@ class _Builder:
         return bool(self.axes) and 4 * points(getattr(index, "free", ())) >= points(self.structure.axes) > 1
 
     def _contraction_default(self) -> tuple[Blocks, dict[str, int]]:
-        *inner, outer = self.structure.contractions
-        chained = [c for c in inner if not (c.rows | c.columns | c.batch).isdisjoint(outer.reduced)]
+        # A light contraction, such as a weighted sum over the results of a matmul, has no say.
+        work = {c: points(c.left.free | c.right.free) for c in self.structure.contractions}
+        *inner, outer = (c for c in work if 16 * work[c] >= max(work.values()))
+        chained = any(not (c.rows | c.columns | c.batch).isdisjoint(outer.reduced) for c in inner)
         under_reduction = not (outer.rows | outer.columns).isdisjoint(self.structure.reduced)
-        blocks, vector = (
-            self._chain_default(outer) if chained or under_reduction else self._single_default(outer)
-        )
+        blocks, vector = (self._chain_default if chained or under_reduction else self._single_default)(outer)
         operand = outer.right if vector in outer.columns else outer.left
         panelled = vector is not None and any(is_panelled(x.indices[0], vector) for x in loads_in(operand))
         knobs = {
@@ -183,7 +184,7 @@ class _Builder:
         self._fill(blocks, [axis for axis in reversed(own) if axis in outer.columns], 512)
         panel = self.machine.panel_vectors * self.lanes
         if vector:
-            blocks[vector] = self._at_most(vector, max(panel, 64), min(panel, 16))
+            blocks[vector] = self._at_most(vector, max(panel, 32), min(panel, 16))
         else:
             self._fill(blocks, rows, 16)
         return blocks | {axis: self._at_most(axis, math.inf) for axis in self.revisited}, vector
@@ -244,6 +245,7 @@ class _Builder:
 
         own = self.structure.axes
         everything = contraction.left.free | contraction.right.free
+        deepest = max(contraction.reduced, key=blocks.__getitem__)
         along = min(blocks[vector], _extent(vector))
         padding = -(-along // self.lanes) * self.lanes / along
         results = size(everything.intersection(own))
@@ -251,7 +253,8 @@ class _Builder:
         accumulators = results * padding / self.lanes if vector in own else results
         cycles = TASK_CYCLES + multiplies * max(1, 8 / accumulators) * (1 if vector in own else 1.3)
         for operand in (contraction.left, contraction.right):
-            cycles += size(operand.free) / self.lanes * self._operand_cycles(operand, vector)
+            reused = size(everything) > REGISTER_ROWS * size(operand.free)
+            cycles += size(operand.free) / self.lanes * self._operand_cycles(operand, vector, deepest, reused)
         depth = math.prod(_count(axis, blocks[axis]) for axis in contraction.reduced)
         stored = access_cost(self.kernel.definitions[0].indices[0], vector, own, self.lanes)
         cycles += results / self.lanes * (depth + stored if vector in own else 6 * self.lanes * depth)
@@ -259,12 +262,15 @@ class _Builder:
         # The last round of tasks leaves threads idle, and one thread may be held up.
         return cycles * (-(-tasks // self.machine.threads) + 0.1 * (self.machine.threads > 1))
 
-    def _operand_cycles(self, operand: Expr, vector: Axis) -> float:
+    def _operand_cycles(self, operand: Expr, vector: Axis, depth: Axis, reused: bool) -> float:
         """For one vector of an operand to arrive from the last-level cache, and be packed if it must."""
-        fetch = self.machine.vector_bytes / 32
-        staging = 0 if is_direct(operand) else 1.5 + arithmetic(operand) / 2
+        offsets = [x.indices[0] for x in loads_in(operand)]
+        cycles = self.machine.vector_bytes / 32 + (0 if is_direct(operand) else 1.5 + arithmetic(operand) / 2)
         if vector not in operand.free:
-            return fetch + staging
+            return cycles + (TRANSPOSE_CYCLES if is_far_apart(offsets, depth) else 0)
         others = tuple(axis for axis in self.axes if axis in operand.free)
-        costs = [access_cost(x.indices[0], vector, others, self.lanes) for x in loads_in(operand)]
-        return fetch + staging + sum(1.5 * cost for cost in costs if cost > 1)
+        for index in offsets:
+            if not is_panelled(index, vector):
+                cost = access_cost(index, vector, others, self.lanes)
+                cycles += 0 if cost <= 1 and not reused else 2 + 1.5 * cost
+        return cycles

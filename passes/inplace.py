@@ -98,7 +98,7 @@ def _may_overwrite(step: Kernel | Call, value: Tensor, target: Tensor, last_read
     if last_read_after != 0 or isinstance(step, Call):
         return last_read_after < 0
     (writer,) = (d for d in step.definitions if d.tensor is value)
-    same_points = all(set(d.axes) == set(step.axes) and d.base is None for d in step.definitions)
-    reads = [x for d in step.definitions for x in d.loads if x.tensor is target]
-    pointwise = not any(isinstance(node, Reduce) for node in step.nodes)
-    return same_points and pointwise and all(x.indices == writer.indices for x in reads)
+    readers = [d for d in step.definitions if target in d.reads]
+    same_points = all(set(d.axes) == set(step.axes) and d.base is None for d in (writer, *readers))
+    same_element = all(x.indices == writer.indices for d in readers for x in d.loads if x.tensor is target)
+    return same_points and same_element and not any(isinstance(node, Reduce) for node in step.nodes)

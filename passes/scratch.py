@@ -13,7 +13,7 @@ from typing import Any
 from tilewright.ir.dtypes import DType
 from tilewright.ir.expr import TRUE, Const, Expr, Load, Tensor, dense_tensor
 from tilewright.ir.index import Axis, Idx, ceil_div, contiguous_strides, offset
-from tilewright.ir.node import rewriter, walk
+from tilewright.ir.node import free_axes, rewriter, walk
 from tilewright.ir.tile import (
     Assign,
     Dot,
@@ -32,7 +32,7 @@ from tilewright.passes.axes import by_stride
 from tilewright.passes.machine import Machine
 from tilewright.passes.measures import arithmetic, loads_in
 from tilewright.passes.schedule import Schedule
-from tilewright.passes.vectorise import cheapest_lane, is_contiguous, is_direct, size_of
+from tilewright.passes.vectorise import cheapest_lane, is_contiguous, is_direct, is_far_apart, size_of
 
 
 @dataclass(frozen=True)
@@ -124,33 +124,39 @@ class Scratch:
         assert isinstance(user.value, Dot)
         width = self.width(user)
         uses = math.prod(size_of(other) for other in user.var.lanes if other not in operand.free)
-        rows = self.schedule["rows"]
         along = lane is not None and lane in operand.free
-        offsets = [x.indices[0] for x in loads_in(self.resolve(operand)) if lane in x.free]
-        scattered = lane is not None and not all(is_contiguous(index, lane, width) for index in offsets)
-        if uses == 1 or not lanes_of(operand):
-            return operand
-        if along and not scattered and lane in user.var.lanes and uses <= rows:
-            return operand
-        wants_panels = (
-            along and self.schedule["pack"] and lane in user.var.lanes and not isinstance(operand, Var)
+        offsets = [x.indices[0] for x in loads_in(self.resolve(operand))]
+        scattered = lane is not None and not all(
+            is_contiguous(i, lane, width) for i in offsets if lane in free_axes(i)
         )
-        if is_direct(operand) and not scattered and not wants_panels:
+        in_panels = along and lane in user.var.lanes
+        if (
+            uses == 1
+            or not lanes_of(operand)
+            or (in_panels and not scattered and uses <= self.schedule["rows"])
+        ):
+            return operand
+        # A broadcast operand is read down its reduced lane, which is slow if each step takes it a page further.
+        depth = max(user.value.lanes, key=size_of)
+        far_apart = not along and uses >= 64 and is_far_apart(offsets, depth)
+        repacks = self.schedule["pack"] and (in_panels or far_apart) and not isinstance(operand, Var)
+        if is_direct(operand) and not scattered and not repacks:
             return operand
         var = Var(f"packed{len(self.slots)}", operand.dtype, lanes_of(operand))
         staging = Assign(var, operand)
         like = self.offsets(staging)
-        if along and lane in user.var.lanes:
+        if in_panels:
             self._place(var, lane, like, panel=self.schedule["vectors"] * width, inner=user.value.lanes)
         else:
-            self._place(var, lane if along else self.vector_lane(staging), like)
+            self._place(var, lane if along else depth if far_apart else self.vector_lane(staging), like)
         # What does not change with a loop is staged before it.
         level = len(levels) - 1
         if not any(isinstance(node, Var) for node in walk(operand)):
-            while level and levels[level][0] not in operand.free:
-                level -= 1
-            if levels[-1][0] is None and any(axis in operand.free for axis, _ in levels[-2:-1]):
-                level = len(levels) - 1
+            loops = [number for number, (axis, _) in enumerate(levels) if axis is not None]
+            level = min(
+                (number - 1 for number in loops if operand.free.isdisjoint(a for a, _ in levels[number:])),
+                default=level,
+            )
         levels[level][1].append(staging)
         return var
 

@@ -49,7 +49,7 @@ def simplify(program: Program) -> Program:
             if _is_trivial(step.value) and not _is_worth_reading(step, program):
                 trivial[step.tensor] = step
         steps.append(step)
-    return _without_dead_steps(dataclasses.replace(program, steps=tuple(steps)))
+    return _without_dead_steps(_without_final_copies(dataclasses.replace(program, steps=tuple(steps))))
 
 
 def _as_contraction(definition: Definition, products: dict[Tensor, Definition]) -> Definition:
@@ -76,6 +76,28 @@ def _is_worth_reading(definition: Definition, program: Program) -> bool:
     """A copy that torch sees gets stored anyway. If its users read it, its source need not be stored too."""
     value, tensor = definition.value, definition.tensor
     return tensor in program.visible and isinstance(value, Load) and value.tensor.numel == tensor.numel
+
+
+def _without_final_copies(program: Program) -> Program:
+    """Where only a copy of a map has to be stored, the map itself takes the copy's place."""
+    stored = program.visible.union(value for _, value in program.updates)
+    maps = [step for step in program.steps if isinstance(step, Definition) and step.is_map]
+    movable = {d.tensor for d in maps if d.tensor not in stored and not _is_trivial(d.value)}
+    moved: dict[Tensor, Tensor] = {}
+    for copy in maps:
+        match copy.value:
+            case Load(source, indices) if copy.tensor in stored and source in movable:
+                if indices == copy.indices and source.shape == copy.tensor.shape:
+                    moved.setdefault(source, copy.tensor)
+    copies, rename = set(moved.values()), rewriter(replace=moved)
+    steps = (
+        step.map(rename)
+        if isinstance(step, Definition) and moved.keys() & {step.tensor, *step.reads}
+        else step
+        for step in program.steps
+        if copies.isdisjoint(step.writes)
+    )
+    return dataclasses.replace(program, steps=tuple(steps))
 
 
 def _without_dead_steps(program: Program) -> Program:

@@ -35,6 +35,11 @@ def is_panelled(offset: Idx, axis: Axis) -> bool:
     return stride_of(offset, axis) is None and is_contiguous(offset, axis, 4)
 
 
+def is_far_apart(offsets: Sequence[Idx], depth: Axis) -> bool:
+    """Whether each step down a broadcast operand's reduced axis lands so far on that caches serve it badly."""
+    return all(abs(hint(stride_of(offset, depth) or 0)) >= 256 for offset in offsets)
+
+
 def crossing(offset: Idx, axis: Axis, others: Iterable[Axis], lanes: int) -> Axis | None:
     """For an access that is not contiguous along `axis`: an axis that it is, so that squares can be transposed."""
     if axis not in free_axes(offset) or is_contiguous(offset, axis, lanes):
