@@ -45,7 +45,9 @@ class View:
 
 
 # A tuple stands for a Python list.
-Argument: TypeAlias = "Tensor | View | Opaque | Index | bool | int | float | str | tuple[Argument, ...] | None"
+Argument: TypeAlias = (
+    "Tensor | View | Opaque | Index | bool | int | float | str | tuple[Argument, ...] | None"
+)
 
 
 @dataclass(frozen=True)
@@ -151,7 +153,7 @@ class Program:
 
 @dataclass(frozen=True)
 class Kernel:
-    """Definitions that are computed together. None reads another, and the first has the axes of them all."""
+    """Definitions that are computed together. None reads another's result, and the first has all their axes."""
 
     definitions: tuple[Definition, ...]
 

@@ -250,7 +250,11 @@ def _verify_kernel(kernel: Kernel) -> None:
                 _require(
                     named.setdefault(tensor.name, tensor) is tensor, f"two tensors are named {tensor.name}"
                 )
-                _require(tensor is step.tensor or tensor not in written, f"{tensor.name} is read too early")
+            for load in step.loads:
+                # An update in place may read the old value of the very element that it is about to write.
+                writers = (d for d in kernel.definitions if d.tensor is load.tensor and d is not step)
+                same_element = all(load.indices == writer.indices for writer in writers)
+                _require(same_element, f"{load.tensor.name} is read too early")
 
 
 class _TileVerifier:
