@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from itertools import pairwise
 from typing import Any
 
 from tilewright.ir.expr import Reduce, Scan
@@ -65,12 +66,12 @@ def merge_axes(kernel: Kernel, repackable: frozenset[Any]) -> Kernel:
 
 def _neighbours(kernel: Kernel, repackable: frozenset[Any]) -> Iterable[tuple[Axis, Axis]]:
     ordered = by_stride(kernel.axes, kernel.definitions[0].indices[0])
-    yield from zip(ordered, ordered[1:], strict=False)
+    yield from pairwise(ordered)
     for node in kernel.nodes:
         if isinstance(node, Reduce) and len(node.axes) > 1:
             loads = [x for x in loads_in(node) if x.tensor not in repackable and x.free.issuperset(node.axes)]
             ordered = by_stride(node.axes, loads[0].indices[0]) if loads else list(node.axes)
-            yield from zip(ordered, ordered[1:], strict=False)
+            yield from pairwise(ordered)
 
 
 def _can_merge(kernel: Kernel, outer: Axis, inner: Axis, repackable: frozenset[Any]) -> bool:
@@ -79,7 +80,7 @@ def _can_merge(kernel: Kernel, outer: Axis, inner: Axis, repackable: frozenset[A
         return False
     reductions = [node for node in kernel.nodes if isinstance(node, Reduce)]
     contractions = [found for found in map(contraction_of, reductions) if found]
-    roles = [definition.axes for definition in kernel.definitions]
+    roles: list[Iterable[Axis]] = [definition.axes for definition in kernel.definitions]
     roles += [axes for r in reductions for axes in (r.axes, r.free)]
     roles += [operand.free for c in contractions for operand in (c.left, c.right)]
     if any(len(pair.intersection(axes)) == 1 for axes in roles):

@@ -122,7 +122,7 @@ class Freezer:
         positions: list[Idx] = list(axes)
         if packed:
             lanes = self._machine.lanes(value.dtype)
-            width = min(self._machine.panel_vectors, ceil_div(points([packed]), lanes)) * lanes
+            width = min(self._machine.panel_vectors, -(-points([packed]) // lanes)) * lanes
             panel, column = Axis("panel", ceil_div(packed.extent, width)), Axis("column", width)
             axes = [*axes[:panels_at], panel, *axes[panels_at:], column]
             positions = [*positions[:panels_at], packed // width, *positions[panels_at:], packed % width]

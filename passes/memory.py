@@ -10,7 +10,10 @@ from tilewright.passes.plan import Launch
 
 
 def assign_slots(launches: Sequence[Launch], external: set[str]) -> tuple[dict[str, int], list[Idx]]:
-    """The slot of each buffer that is not external, and the bytes of each slot. A freed slot is used again at once, while it is in cache."""
+    """The slot of each buffer that is not external, and the bytes of each slot.
+
+    A freed slot is used again at once, while it is still in cache.
+    """
     used = [{o.memory.name: o.memory for part in launch.parts for o in part.operands} for launch in launches]
     last_use = {name: position for position, buffers in enumerate(used) for name in buffers}
     slots: dict[str, int] = {}

@@ -242,7 +242,7 @@ class _Nester:
             heights = dict(zip(reversed(reused), (min(registers // first, 4), first), strict=False))
             vectors = 1 if first > 1 else 2
         else:
-            heights = {lane: rows for lane in sorted(reused, key=size_of)[-1:]}
+            heights = dict.fromkeys(sorted(reused, key=size_of)[-1:], rows)
             # With few rows there are registers to spare for more vectors.
             most = min([rows, *(lane.width for lane in heights)]) if heights else 1
             vectors *= max(min(registers // most, 8) // vectors, 1) if most <= rows // 2 else 1

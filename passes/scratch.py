@@ -79,8 +79,9 @@ class Scratch:
         return written + [x.indices[0] for x in loads_in(*map(self.resolve, read))]
 
     def vector_lane(self, statement: Assign | Store) -> Lane | None:
+        folded: tuple[Lane, ...] = ()
         if isinstance(statement, Store):
-            kept, folded, values = statement.lanes, (), [write.value for write in statement.writes]
+            kept, values = statement.lanes, [write.value for write in statement.writes]
         else:
             if isinstance(statement.value, Dot) and statement.var in self._dot_lanes:
                 return self._dot_lanes[statement.var]
@@ -181,5 +182,5 @@ class Scratch:
             panel = min(panel or lane.width + unit, -(-lane.width // unit) * unit)
             positions = [lane // panel, *positions, lane % panel]
             sizes = [ceil_div(lane.width, panel), *sizes, panel]
-        tensor = dense_tensor(var.name, var.dtype, [math.prod(sizes)])  # type: ignore[arg-type]
+        tensor = dense_tensor(var.name, var.dtype, [product(sizes)])
         self.slots[var] = Slot(tensor, offset(positions, contiguous_strides(sizes)))

@@ -8,10 +8,10 @@ from __future__ import annotations
 
 from functools import reduce
 
-from tilewright.cpu.builder import Builder, Value, constant, integer
+from tilewright.cpu.builder import Builder, Value, constant, integer, sequence
 from tilewright.cpu.instructions import Instructions, Linkable
 from tilewright.cpu.target import CpuTarget
-from tilewright.cpu.values import ZEROS, Frame, Point, Values, points
+from tilewright.cpu.values import POSITIONS, ZEROS, Frame, Point, Values, points
 from tilewright.ir.ops import identity
 from tilewright.ir.tile import Assign, Fold, For, If, Prefetch, Statement, Store, TileProgram
 
@@ -65,18 +65,22 @@ class _Emitter:
             with b.only_if(b.binary("icmp ne", code, 0)):
                 b.do(f"store atomic {code}, ptr %status monotonic, align 4")
 
-        bits = 8 * target.vector_bytes
+        # LLVM's x86 back end can turn a masked load with a partly constant mask into a plain one, which reads
+        # out of bounds. Masks are made from the lane positions, so there it must not know their values.
+        opaque = "hidden global" if target.is_x86 else "private constant"
+        widths = (f'"{name}-vector-width"="{8 * target.vector_bytes}"' for name in ("min-legal", "prefer"))
         return "\n".join(
             [
                 f'target triple = "{target.triple}"',
                 f"{ZEROS.text} = private constant [128 x i8] zeroinitializer, align 64",
+                f"{POSITIONS.text} = {opaque} {sequence(range(16), 'i32')}, align 64",
                 f"define internal void @task({', '.join(parameters)}) alwaysinline #0 {{",
                 *b.entry,
                 *b.lines,
                 "  ret void\n}",
                 *self._entry_point(),
                 *b.declarations.values(),
-                f'attributes #0 = {{ nounwind "no-builtins" "min-legal-vector-width"="{bits}" "prefer-vector-width"="{bits}" }}',
+                f'attributes #0 = {{ nounwind "no-builtins" {" ".join(widths)} }}',
                 *self.metadata,
             ]
         )
@@ -101,8 +105,8 @@ class _Emitter:
         ]
         arguments += [argument(count + number) for number in range(len(program.symbols))]
         b.do(f"call void @task({''.join(f'{value}, ' for value in arguments)}i64 %task, ptr %status)")
-        header = f"define void @{program.name}(ptr %arguments, ptr %pointers, i64 %task, ptr %scratch, ptr %status) #0 {{"
-        return [header, *b.lines, "  ret void\n}"]
+        parameters = "ptr %arguments, ptr %pointers, i64 %task, ptr %scratch, ptr %status"
+        return [f"define void @{program.name}({parameters}) #0 {{", *b.lines, "  ret void\n}"]
 
     def _block(self, body: tuple[Statement, ...]) -> None:
         b, frame = self.builder, self.frame

@@ -14,7 +14,6 @@ from tilewright.cpu.builder import (
     constant,
     element_of,
     integer,
-    sequence,
     stored_element_of,
     type_name,
 )
@@ -31,6 +30,7 @@ from tilewright.ir.tile import Lane, Var, Write
 Point = dict[Lane, int | Value]
 
 ZEROS = Value("@zeros", "ptr")  # what a load reads in place of memory that its guard rules out
+POSITIONS = Value("@positions", "ptr")  # 0, 1, 2, ... as i32
 
 
 @dataclass
@@ -68,7 +68,10 @@ class Values:
         if self.vector is None or self.vector.extent == self.vector.width:
             return None
         extent = self.builder.convert("trunc", self.at(self.vector.extent, {}), "i32")
-        return self.builder.binary("icmp slt", sequence(range(self.vector.width), "i32"), extent)
+        return self.builder.binary("icmp slt", self._positions(self.vector), extent)
+
+    def _positions(self, lane: Lane) -> Value:
+        return self.builder.value(f"load <{lane.width} x i32>, {POSITIONS}, align 64", "i32", lane.width)
 
     def at(self, node: Any, point: Point) -> Value:
         if isinstance(node, int):
@@ -85,8 +88,8 @@ class Values:
         if node in point:
             position = point[node]
             return integer(position) if isinstance(position, int) else position
-        if node is self.vector:
-            return sequence(range(node.width), "i64")
+        if isinstance(node, Lane) and node.vector:
+            return b.convert("zext", self._positions(node), "i64")
         if isinstance(node, Polynomial):
             return self._polynomial(node, point)
         if isinstance(node, Indirect):
@@ -189,11 +192,8 @@ class Values:
         # Far from zero only the sign matters, so the comparison fits in 32-bit lanes.
         first = self.at(index, point | {lane: 0})
         near = b.intrinsic("smax", b.intrinsic("smin", first, integer(2**30)), integer(-(2**30)))
-        return b.binary(
-            "icmp sge",
-            b.convert("trunc", near, "i32"),
-            sequence([-stride * i for i in range(lane.width)], "i32"),
-        )
+        steps = b.binary("mul", self._positions(lane), -stride)
+        return b.binary("icmp sge", b.convert("trunc", near, "i32"), steps)
 
     def address(self, tensor: Tensor, offset: Idx, point: Point) -> Value:
         position = self.at(offset, point)

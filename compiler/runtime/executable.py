@@ -69,17 +69,7 @@ class _Writer:
 
     def source(self) -> str:
         plan = self.plan
-        steps: list[Step] = []
-        for step in plan.steps:
-            if (
-                isinstance(step, Launch)
-                and self.engine.joins_launches
-                and steps
-                and isinstance(steps[-1], list)
-            ):
-                steps[-1].append(step)
-            else:
-                steps.append([step] if isinstance(step, Launch) else step)
+        steps = _segments(plan, self.engine.joins_launches)
         touched = [self._touched(step) for step in steps]
         last_use = {name: position for position, names in enumerate(touched) for name in names}
         last_use |= dict.fromkeys(self._names(plan.outputs), len(steps))
@@ -187,7 +177,8 @@ class _Writer:
         self.lines.append(f"{unpacked} = {target}({', '.join(arguments)})")
         for name, result in zip(names, results, strict=True):
             if isinstance(result, Tensor):
-                layout = f"{self._global(torch_dtype(result.dtype))}, {self._sizes(result.shape)}, {self._sizes(result.strides)}"
+                dtype = self._global(torch_dtype(result.dtype))
+                layout = f"{dtype}, {self._sizes(result.shape)}, {self._sizes(result.strides)}"
                 self.lines.append(f"{name} = laid_out({name}, {layout})")
 
     def _argument(self, argument: Argument) -> str:
@@ -195,7 +186,8 @@ class _Writer:
             return f"[{', '.join(map(self._argument, argument))}]"
         if isinstance(argument, View):
             shape, strides = self._sizes(argument.shape), self._sizes(argument.strides)
-            return f"view({self._argument(argument.tensor)}, {shape}, {strides}, {python_source(argument.offset, self.symbols)})"
+            offset = python_source(argument.offset, self.symbols)
+            return f"view({self._argument(argument.tensor)}, {shape}, {strides}, {offset})"
         if isinstance(argument, Tensor):
             # No kernel writes a tensor with no elements.
             name = self._memory_name(argument)
@@ -205,6 +197,18 @@ class _Writer:
         return (
             python_source(argument, self.symbols) if isinstance(argument, Index) else self._global(argument)
         )
+
+
+def _segments(plan: Plan, join: bool) -> list[Step]:
+    steps: list[Step] = []
+    for step in plan.steps:
+        if isinstance(step, Call):
+            steps.append(step)
+        elif join and steps and isinstance(steps[-1], list):
+            steps[-1].append(step)
+        else:
+            steps.append([step])
+    return steps
 
 
 def _buffers(launches: Sequence[Launch]) -> dict[str, Tensor]:
