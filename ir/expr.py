@@ -45,7 +45,9 @@ class Tensor(Node):
         return (*self.shape, *self.strides)
 
     def map(self, rewrite: Rewriter) -> Any:
-        return Tensor(self.name, self.dtype, tuple(map(rewrite, self.shape)), tuple(map(rewrite, self.strides)))
+        return Tensor(
+            self.name, self.dtype, tuple(map(rewrite, self.shape)), tuple(map(rewrite, self.strides))
+        )
 
     @cached_property
     def numel(self) -> Idx:

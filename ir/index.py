@@ -414,7 +414,9 @@ def contiguous_strides(shape: Sequence[Idx]) -> tuple[Idx, ...]:
 def unflatten(position: Idx, shape: Sequence[Idx]) -> tuple[Idx, ...]:
     """The indices of the element at a row-major position."""
     strides = contiguous_strides(shape)
-    return tuple(position // step % shape[dim] if dim else position // step for dim, step in enumerate(strides))
+    return tuple(
+        position // step % shape[dim] if dim else position // step for dim, step in enumerate(strides)
+    )
 
 
 def stride_of(index: Idx, axis: Axis) -> Idx | None:

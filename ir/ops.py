@@ -17,7 +17,9 @@ ANY = frozenset(DType)
 @dataclass(frozen=True)
 class Op:
     arity: int
-    accepts: frozenset[DType]  # every operand has the same one of these types, unless the table says otherwise
+    accepts: frozenset[
+        DType
+    ]  # every operand has the same one of these types, unless the table says otherwise
     cost: int = 1  # roughly, in vector additions
     compares: bool = False  # the result is a bool
 
