@@ -109,7 +109,8 @@ class Cache:
         """Listing the folder is slow, so a process does it at its first write and then only now and again."""
         written = _written_since_trim.get(self.folder, self.limit) + size
         if written > self.limit // 10:
-            self._trim()
+            with contextlib.suppress(OSError):
+                self._trim()
             written = 0
         _written_since_trim[self.folder] = written
 

@@ -12,7 +12,7 @@ from typing import Any
 
 from tilewright.ir.dtypes import DType
 from tilewright.ir.expr import TRUE, Const, Expr, Load, Tensor, dense_tensor
-from tilewright.ir.index import Axis, Idx, ceil_div, contiguous_strides, offset
+from tilewright.ir.index import Axis, Idx, ceil_div, contiguous_strides, offset, product
 from tilewright.ir.node import free_axes, rewriter, walk
 from tilewright.ir.tile import (
     Assign,

@@ -18,6 +18,7 @@ from tilewright.cpu.threads import Team, driver_source
 from tilewright.ir.index import Symbol
 from tilewright.ir.printer import to_text
 from tilewright.ir.tile import TileProgram
+from tilewright.passes.blame import blaming
 from tilewright.passes.plan import Launch
 from tilewright.runtime.engine import Runner
 
@@ -58,7 +59,9 @@ class CpuEngine:
         def address_of(program: TileProgram) -> int:
             if id(program) not in addresses:
                 if (self.target, program) not in _libraries:
-                    _libraries[self.target, program] = link(self.compile(program))
+                    part = next(x for launch in launches for x in launch.parts if x.program is program)
+                    with blaming(min(part.writes), part.origins):
+                        _libraries[self.target, program] = link(self.compile(program))
                 addresses[id(program)] = _libraries[self.target, program][program.name]
             return addresses[id(program)]
 

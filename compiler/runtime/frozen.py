@@ -5,15 +5,19 @@ The store is shared by all graphs, so a second input shape packs nothing again.
 
 from __future__ import annotations
 
+import ctypes
 import itertools
 import operator
+import os
 import threading
 import weakref
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
 from tilewright.ir.expr import Tensor
@@ -22,19 +26,45 @@ from tilewright.runtime.engine import Engine, Runner, torch_dtype
 
 Tensors = tuple[torch.Tensor, ...]
 
+_SMALL_BUFFER_BYTES = 16 << 10
+
 _version = operator.attrgetter("_version")
 _unique = itertools.count()
 _lock = threading.RLock()
 _store: WeakIdKeyDictionary = WeakIdKeyDictionary()  # weight -> {what was computed -> _Entry}
 _preparations: weakref.WeakSet[Preparation] = weakref.WeakSet()
 
+if hasattr(os, "register_at_fork"):  # a child would wait for ever for a thread that it does not have
+    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
+
 
 def _stamp(weights: Sequence[torch.Tensor]) -> object:
     """Equal stamps mean that nothing has visibly written to the weights or moved them."""
     try:
-        return (*map(torch.Tensor.data_ptr, weights), *map(_version, weights))
+        return (*map(torch.Tensor.data_ptr, weights), *map(_version, weights), *_contents(weights))
     except RuntimeError:  # an inference tensor does not count its writes
         return next(_unique)
+
+
+def _contents(weights: Sequence[torch.Tensor]) -> list[bytes]:
+    """Of the small buffers on the host. Batch norm writes its running statistics without counting the write."""
+    return [
+        ctypes.string_at(x.data_ptr(), x.nbytes)
+        for x in weights
+        if type(x) is torch.Tensor and x.nbytes <= _SMALL_BUFFER_BYTES and x.is_cpu and x.is_contiguous()
+    ]
+
+
+@cache
+def _watch_fused_optimisers() -> None:
+    """Unlike the others, they do not count their writes unless they are compiled."""
+
+    def count_writes(optimiser: torch.optim.Optimizer, *_: Any) -> None:
+        if not torch.compiler.is_compiling():
+            fused = (x for group in optimiser.param_groups if group.get("fused") for x in group["params"])
+            torch.autograd.graph.increment_version([x for x in fused if x.grad is not None])
+
+    register_optimizer_step_post_hook(count_writes)
 
 
 @dataclass
@@ -118,6 +148,7 @@ class Preparation:
         self.recent: dict[tuple[int, ...], _Entry] = {}  # one graph serves every instance of a class
         with _lock:
             _preparations.add(self)
+            _watch_fused_optimisers()
 
     def __call__(self, weights: Tensors) -> Tensors:
         key = tuple(map(id, weights))
