@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch._prims.rng_prims import run_and_save_rng_state, run_with_rng_state
 from torch.utils._pytree import tree_leaves
 
 from tilewright.capture.builder import Builder
@@ -26,6 +27,7 @@ log = logging.getLogger("tilewright")
 
 _ASSERTS = ("aten._assert_", "aten._functional_assert_", "aten.sym_constrain_range")
 _SIZE_QUERIES = ("aten.sym_",)
+_REPLAYS_OF_RANDOM_OPS = (run_and_save_rng_state, run_with_rng_state)  # from activation checkpointing
 _PLACE: Any = object()  # stands for a node in a container
 
 
@@ -41,17 +43,23 @@ def lower(graph_module: fx.GraphModule, *, strict: bool) -> Captured:
 
 
 def _device_of(graph: fx.Graph) -> torch.device:
-    for node in graph.nodes:
-        example = node.meta.get("val")
-        for item in example if isinstance(example, list | tuple) else (example,):
-            if isinstance(item, torch.Tensor) and item.device.type not in ("cpu", "meta"):
-                return item.device
-    return torch.device("cpu")
+    examples = tree_leaves([node.meta.get("val") for node in graph.nodes])
+    devices = dict.fromkeys(example.device for example in examples if isinstance(example, torch.Tensor))
+    return min(devices, key=lambda d: {"cpu": 1, "meta": 2}.get(d.type, 0), default=torch.device("cpu"))
 
 
 def _is_effect_token(node: fx.Node) -> bool:
     """A token is traced as a tensor, but passed as None."""
     return any(op_name(user) == "with_effects" and user.args[0] is node for user in node.users)
+
+
+def _is_random(op: Any) -> bool:
+    """Random numbers come from ATen by design, so that they follow torch's generators."""
+    if not isinstance(op, torch._ops.OpOverload):
+        return op in _REPLAYS_OF_RANDOM_OPS
+    # Fused attention and recurrent layers are tagged as random too, but none of them takes a generator.
+    schemas = op.overloadpacket._schemas.values()
+    return any(argument.name == "generator" for schema in schemas for argument in schema.arguments)
 
 
 class _GraphLowering:
@@ -171,12 +179,14 @@ class _GraphLowering:
             return None  # tracing has checked it
         if op.startswith(_ASSERTS) or node.target is operator.getitem:
             return self.call(node)
+        if node.target is aten.detach.default and isinstance(first, Opaque):
+            return self.call(node)  # no work that a kernel could do
         mark = len(builder.steps)
         try:
             return self.update(node) if node.target is aten.copy_.default else self.define(node)
         except DeclinedError as reason:
             del builder.steps[mark:]
-            if self.strict:
+            if self.strict and not _is_random(node.target):
                 raise UnsupportedOpError(builder.origin, str(reason)) from None
             if op not in self.reported:
                 self.reported.add(op)
