@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
+import types
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -68,6 +69,21 @@ def plain_attention(
     return result if list(order) == sorted(order) else copy_in_order(result, order)
 
 
+def _inner_attention(query: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    device = query.device.type
+    is_cast = torch.is_autocast_enabled(device) and query.dtype is not torch.float64
+    dtype = torch.get_autocast_dtype(device) if is_cast else query.dtype
+    return plain_attention(query, *args, **kwargs, dtype=dtype, order=range(query.dim()))
+
+
+def _plain_multi_head_forward(*args: Any, **kwargs: Any) -> Any:
+    """Dynamo keeps `nn.MultiheadAttention` as one node. This runs torch's code for it around our attention."""
+    stock = F.multi_head_attention_forward
+    names = {**stock.__globals__, "scaled_dot_product_attention": _inner_attention}
+    names[stock.__name__] = types.FunctionType(stock.__code__, names, argdefs=stock.__defaults__)
+    return names[stock.__name__](*args, **kwargs)
+
+
 @contextlib.contextmanager
 def attention_as_plain_ops(module: fx.GraphModule) -> Iterator[None]:
     """Rewrite a Dynamo graph, and put it back afterwards for whoever runs it in eager."""
@@ -77,6 +93,9 @@ def attention_as_plain_ops(module: fx.GraphModule) -> Iterator[None]:
             nodes = [node for node in part.graph.nodes if _is_attention(node)]
             rewritten.append((part, [(node, node.target, node.kwargs) for node in nodes]))
             for node in nodes:
+                if node.target is F.multi_head_attention_forward:
+                    node.target = _plain_multi_head_forward
+                    continue
                 result = node.meta["example_value"]
                 node.target = plain_attention
                 node.kwargs = {**node.kwargs, "dtype": result.dtype, "order": memory_order(result)}
@@ -93,7 +112,7 @@ def attention_as_plain_ops(module: fx.GraphModule) -> Iterator[None]:
 
 
 def _is_attention(node: fx.Node) -> bool:
-    if node.target is not F.scaled_dot_product_attention:
+    if node.target not in (F.scaled_dot_product_attention, F.multi_head_attention_forward):
         return False
     # A subclass, such as a nested or a distributed tensor, has its own idea of attention.
     examples = [source.meta.get("example_value") for source in (node, *node.all_input_nodes)]
