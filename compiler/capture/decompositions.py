@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_leaves
 
 from tilewright.capture.attention import encoder_layer, fused_forward, multi_head_attention
 from tilewright.capture.composites import COMPOSITES
+from tilewright.capture.errors import ShapeMismatchError
 from tilewright.capture.layouts import copy_in_order, example_results, memory_order, same_strides
 from tilewright.capture.ops.table import overloads
 from tilewright.capture.shape_checks import SHAPE_CHECKS
@@ -126,8 +127,11 @@ def _on_floats(rule: Rule, *args: Any, **kwargs: Any) -> Any:
 
 def _checked(check: Rule, *args: Any, **kwargs: Any) -> Any:
     if all(map(_is_plain, _tensors_in(args))):
-        with disable_proxy_modes_tracing():
-            check(*args, **kwargs)
+        try:
+            with disable_proxy_modes_tracing():
+                check(*args, **kwargs)
+        except RuntimeError as error:
+            raise ShapeMismatchError(str(error)) from error
     return NotImplemented
 
 

@@ -18,6 +18,10 @@ class DeclinedError(Exception):
     """A lowering does not cover this call, which therefore runs in ATen. It never leaves capture."""
 
 
+class ShapeMismatchError(RuntimeError):
+    """Eager would refuse an op's operands. The graph is left to eager, which says so in its own words."""
+
+
 def require(condition: object, reason: str) -> None:
     if not condition:
         raise DeclinedError(reason)

@@ -2,18 +2,24 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import fx
 from torch._dynamo.backends.common import aot_autograd
+from torch._functorch._aot_autograd.descriptors import PlainAOTInput
 from torch._guards import TracingContext
 
 from tilewright.capture.attention import attention_as_plain_ops
 from tilewright.capture.decompositions import decompositions
+from tilewright.capture.errors import ShapeMismatchError
 from tilewright.capture.origins import dotted_path
+from tilewright.capture.overlap import unless_overlapping
 from tilewright.capture.partition import partition
+
+log = logging.getLogger("tilewright")
 
 # Takes the arguments as one list, which it may clear.
 Boxed = Callable[[list[Any]], Sequence[Any]]
@@ -25,10 +31,12 @@ def trace(
     module: fx.GraphModule, example_inputs: Sequence[Any], compile_graph: GraphCompiler
 ) -> Callable[..., Any]:
     names = [_input_name(node) for node in module.graph.find_nodes(op="placeholder")]
+    written: set[int] = set()
 
     def compiler(inference: bool) -> Callable[..., Boxed]:
         def compile_aten(graph: fx.GraphModule, _examples: Any) -> Boxed:
             _name_inputs(graph, names)
+            written.update(_written_inputs(graph))
             compiled = compile_graph(graph, _static_inputs(graph) if inference else frozenset())
             if getattr(compiled, "_boxed_call", False):
                 return compiled
@@ -49,8 +57,13 @@ def trace(
         partition_fn=partition,
         keep_inference_input_mutations=True,
     )
-    with attention_as_plain_ops(module):
-        return backend(module, example_inputs)
+    try:
+        with attention_as_plain_ops(module):
+            traced = backend(module, example_inputs)
+    except ShapeMismatchError as error:
+        log.info("a graph runs in eager, where it should raise: %s", error)
+        return module.forward
+    return unless_overlapping(traced, module.forward, example_inputs, written)
 
 
 def _may_need_gradients(module: fx.GraphModule, inputs: Sequence[Any]) -> bool:
@@ -69,8 +82,21 @@ def _input_name(node: fx.Node) -> str:
 def _name_inputs(graph: fx.GraphModule, names: Sequence[str]) -> None:
     for node in graph.graph.find_nodes(op="placeholder"):
         description = node.meta.get("desc")
-        if type(description).__name__ == "PlainAOTInput" and description.idx < len(names):
+        if isinstance(description, PlainAOTInput) and description.idx < len(names):
             node.meta["input_name"] = names[description.idx]
+
+
+def _written_inputs(graph: fx.GraphModule) -> list[int]:
+    """Their positions among the inputs of the Dynamo graph."""
+    context = TracingContext.try_get()
+    if context is None or context.fw_metadata is None:
+        return []
+    uses = context.fw_metadata.input_info
+    inputs = graph.graph.find_nodes(op="placeholder")[len(context.fw_metadata.tokens) :]
+    descriptions = (
+        node.meta.get("desc") for node, use in zip(inputs, uses, strict=False) if use.mutates_data
+    )
+    return [x.idx for x in descriptions if isinstance(x, PlainAOTInput)]
 
 
 def _static_inputs(graph: fx.GraphModule) -> frozenset[int]:
