@@ -70,7 +70,12 @@ def _compile_graph(
             plan = plan_program(program, engine, options, static_inputs)
             if observe:
                 observe(plan, engine)
-            return executable(plan, engine, captured.constants) if engine.runs_here else _eager(graph)
+            if not engine.runs_here:
+                return _eager(graph)
+            is_backward = any(
+                node.name.startswith("tangents") for node in graph.graph.find_nodes(op="placeholder")
+            )
+            return executable(plan, engine, captured.constants, owns_inputs=is_backward)
     except (UnsupportedOpError, OptionError):
         raise
     except Exception as error:

@@ -65,7 +65,9 @@ def gpu_space(kernel: Kernel, machine: Machine) -> Space:
         choices["split"] = (1, 2, 4, 8, 16, 32, 64, 128)
         tasks = math.prod(-(-hint(a.extent) // default[block_key(a)]) for a in structure.axes)
         steps = max(hint(a.extent) // default[block_key(a)] for a in structure.groups[0][0].axes)
-        useful = min(machine.threads // max(tasks, 1), steps // 8)
+        # A matmul's partial results are whole tiles, so only a very long one repays the second kernel.
+        is_matmul = dots and all(r.kind == "sum" for group in structure.groups for r in group)
+        useful = min(machine.threads // max(tasks, 1), steps // (64 if is_matmul else 8))
         default["split"] = max(parts for parts in choices["split"] if parts <= max(useful, 1))
     return Space(axes, choices, default, fits)
 

@@ -14,7 +14,7 @@ from typing import Any
 from tilewright.ir.dtypes import DType
 from tilewright.ir.expr import TRUE, Apply, Const, Expr, Load, Reduce, Scan, Tensor, apply, const, where
 from tilewright.ir.index import Axis, Idx, Symbol, ceil_div, hint, minimum, nonnegative
-from tilewright.ir.node import Node, free_axes, walk
+from tilewright.ir.node import Node, free_axes, substitute, walk
 from tilewright.ir.ops import COMBINERS, FOLDS, identity
 from tilewright.ir.program import Definition, Kernel
 from tilewright.ir.tile import (
@@ -34,7 +34,7 @@ from tilewright.ir.tile import (
 from tilewright.passes.algebra import shift_for
 from tilewright.passes.canonical import tensors_of
 from tilewright.passes.contraction import contract
-from tilewright.passes.measures import arithmetic
+from tilewright.passes.measures import arithmetic, reductions_in
 from tilewright.passes.schedule import Schedule, block_key
 from tilewright.passes.skipping import MASKED, UNMASKED, TileTest
 from tilewright.passes.structure import Group, sibling_groups, structure_of
@@ -208,7 +208,7 @@ class _Tiler:
             state = {
                 m: self._assign(m.kind, start, self._lanes(m.free, home), home) for m, start in state.items()
             }
-            live = self._liveness(group, state, inner)
+            live = self._liveness(group, state, home, inner)
         before, inner.body = (inner.body, []) if live is not TRUE else ([], inner.body)
         self._step(group, state, inner)
         if live is not TRUE:
@@ -223,7 +223,7 @@ class _Tiler:
             return None
         return max(group[0].axes, key=lambda axis: hint(axis.extent) // self._block(axis))
 
-    def _liveness(self, group: Group, state: dict[Reduce, Expr], scope: _Scope) -> Expr:
+    def _liveness(self, group: Group, state: dict[Reduce, Expr], home: _Scope, scope: _Scope) -> Expr:
         leaders = {member.leader for member in group if member.kind == "expsum"}
         if len(leaders) != 1 or any(m not in leaders and m.kind != "expsum" for m in group):
             return TRUE
@@ -239,7 +239,14 @@ class _Tiler:
 
         test = TileTest(lambda value: self._lower(value, scope), maximum)
         unmasked, finite = (test.may_exceed(leader.args[0], floor) for floor in (MASKED, -math.inf))
-        return unmasked if unmasked is finite else unmasked | (finite & maximum(state[leader] <= UNMASKED))
+        if unmasked is finite:
+            return unmasked
+        highest = state[leader]
+        if self.part and reductions_in(leader.args[0]):
+            # A part may never meet a real score, so it asks the mask whether any part will.
+            mask = substitute(leader.args[0], {r: const(0, r.dtype) for r in reductions_in(leader.args[0])})
+            highest = self._lower(Reduce("max", leader.axes, (mask,)), home)
+        return unmasked | (finite & maximum(highest <= UNMASKED))
 
     def _step(self, group: Group, state: dict[Reduce, Expr], scope: _Scope) -> None:
         """Take one tile into each reduction's state, which is a variable in a loop and a constant without one."""

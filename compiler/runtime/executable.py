@@ -15,6 +15,7 @@ import torch
 from tilewright.ir.expr import Tensor
 from tilewright.ir.index import Idx, Index, Symbol
 from tilewright.ir.program import Argument, Call, Opaque, View, leaves
+from tilewright.passes.measures import size_in_bytes
 from tilewright.passes.plan import Launch, Plan
 from tilewright.runtime.engine import Engine, torch_dtype
 from tilewright.runtime.frozen import Preparation
@@ -22,11 +23,18 @@ from tilewright.runtime.sizes import python_source
 
 Step = Call | list[Launch]
 
+_WORTH_FREEING = 8 << 20
 
-def executable(plan: Plan, engine: Engine, constants: Sequence[Any] = ()) -> Callable[[list[Any]], list[Any]]:
-    """The function takes the inputs before the constants. It empties that list, to free each after its last use."""
+
+def executable(
+    plan: Plan, engine: Engine, constants: Sequence[Any] = (), owns_inputs: bool = False
+) -> Callable[[list[Any]], list[Any]]:
+    """The function takes the inputs before the constants, in a list that it empties.
+
+    With `owns_inputs`, that list has the last reference to them, as it has to a backward graph's saved tensors.
+    """
     writer = _Writer(plan, engine, constants)
-    exec(compile(writer.source(), "<tilewright plan>", "exec"), writer.globals)
+    exec(compile(writer.source(owns_inputs), "<tilewright plan>", "exec"), writer.globals)
     return writer.globals["run"]
 
 
@@ -67,9 +75,9 @@ class _Writer:
         self.symbols: dict[Symbol, str] = {}
         self.numbers = itertools.count()
 
-    def source(self) -> str:
+    def source(self, owns_inputs: bool) -> str:
         plan = self.plan
-        steps = _segments(plan, self.engine.joins_launches)
+        steps = _segments(plan, self.engine.joins_launches, owns_inputs)
         touched = [self._touched(step) for step in steps]
         last_use = {name: position for position, names in enumerate(touched) for name in names}
         last_use |= dict.fromkeys(self._names(plan.outputs), len(steps))
@@ -199,15 +207,24 @@ class _Writer:
         )
 
 
-def _segments(plan: Plan, join: bool) -> list[Step]:
+def _segments(plan: Plan, join: bool, owns_inputs: bool) -> list[Step]:
+    """A native call can free nothing midway, so it ends once it holds many inputs that are finished with."""
+    inputs = {value.name for value in plan.inputs if isinstance(value, Tensor) and owns_inputs}
+    last_reader = {name: launch for launch in plan.launches for name in _buffers([launch]) if name in inputs}
     steps: list[Step] = []
+    finished = 0
     for step in plan.steps:
         if isinstance(step, Call):
             steps.append(step)
-        elif join and steps and isinstance(steps[-1], list):
+            continue
+        if join and steps and isinstance(steps[-1], list) and finished < _WORTH_FREEING:
             steps[-1].append(step)
         else:
             steps.append([step])
+            finished = 0
+        finished += sum(
+            size_in_bytes(x) for name, x in _buffers([step]).items() if last_reader.get(name) is step
+        )
     return steps
 
 
