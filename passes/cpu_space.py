@@ -161,8 +161,8 @@ class _Builder:
             "vectors": self.machine.panel_vectors,
             "rows_outer": 0,
             "pack": int(not panelled),
-            "unroll": 2,
-            "prefetch": int(panelled),
+            "unroll": 4 if panelled else 2,
+            "prefetch": int(panelled and bool(outer.rows)),
         }
         return blocks, knobs
 

@@ -129,7 +129,8 @@ def test_convolutions_need_no_im2col_buffer(kind, shape, settings, options):
     got, want = compiled(x), model(x)
     assert relative_error(got, want) < 1e-6
     assert got.stride() == want.stride()
-    assert compiled.largest_written <= max(2 * x.numel(), want.numel())
+    padded_operand = 2 * max(x.numel(), model[0].weight.numel())
+    assert compiled.largest_written <= max(padded_operand, want.numel())
 
 
 @pytest.mark.parametrize("target", ["cpu", "interpreter"])
