@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from itertools import pairwise
-from typing import Any
+from typing import Any, TypeVar
 
 from tilewright.ir.expr import Reduce, Scan
 from tilewright.ir.index import Axis, Div, Idx, Mod, bounds, hint, stride_of, terms
@@ -12,6 +12,8 @@ from tilewright.ir.node import free_axes, rewriter, walk
 from tilewright.ir.program import Kernel
 from tilewright.passes.contraction import contraction_of
 from tilewright.passes.measures import loads_in
+
+A = TypeVar("A", bound=Axis)
 
 
 def find_split(nodes: Iterable[Any], keep: frozenset[Axis] = frozenset()) -> tuple[Axis, Idx] | None:
@@ -43,7 +45,7 @@ def split_axes(kernel: Kernel) -> Kernel:
     return kernel
 
 
-def by_stride(axes: Iterable[Axis], offset: Idx) -> list[Axis]:
+def by_stride(axes: Iterable[A], offset: Idx) -> list[A]:
     """Outermost in memory first. Axes that the offset does not step along evenly come before the rest."""
 
     def distance(axis: Axis) -> float:

@@ -39,6 +39,10 @@ def _count(axis: Axis, block: int) -> int:
     return -(-_extent(axis) // block)
 
 
+def _has_panels(contraction: Contraction, vector: Axis) -> bool:
+    return any(is_panelled(x.indices[0], vector) for x in loads_in(contraction.left, contraction.right))
+
+
 class _Builder:
     def __init__(self, kernel: Kernel, machine: Machine) -> None:
         self.kernel, self.machine = kernel, machine
@@ -50,6 +54,7 @@ class _Builder:
         contractions = self.structure.contractions
         self.dtype = contractions[0].left.dtype if contractions else kernel.writes[0].dtype
         self.lanes = machine.lanes(self.dtype)
+        self.panel = machine.panel_vectors * self.lanes
 
     def space(self) -> Space:
         structure = self.structure
@@ -88,9 +93,7 @@ class _Builder:
         sizes = {size for size in BLOCKS if size < most}
         if isinstance(axis.extent, int):
             # Equal parts leave no ragged last block.
-            for parts, unit in itertools.product(
-                (2, 3, 4, 6, 8), (1, self.machine.panel_vectors * self.lanes)
-            ):
+            for parts, unit in itertools.product((2, 3, 4, 6, 8), (1, self.panel)):
                 sizes.add(ceil_div(axis.extent, parts * unit) * unit)  # type: ignore[arg-type]
             sizes = {size for size in sizes if size < most} | {axis.extent}
         return tuple(sorted(size for size in sizes if size <= self.machine.longest_row))
@@ -152,14 +155,16 @@ class _Builder:
         *inner, outer = (c for c in work if 16 * work[c] >= max(work.values()))
         chained = any(not (c.rows | c.columns | c.batch).isdisjoint(outer.reduced) for c in inner)
         under_reduction = not (outer.rows | outer.columns).isdisjoint(self.structure.reduced)
-        blocks, vector = (self._chain_default if chained or under_reduction else self._single_default)(outer)
-        operand = outer.right if vector in outer.columns else outer.left
-        panelled = vector is not None and any(is_panelled(x.indices[0], vector) for x in loads_in(operand))
+        is_chain = chained or under_reduction
+        blocks, vector = (self._chain_default if is_chain else self._single_default)(outer)
+        panelled = vector is not None and _has_panels(outer, vector)
         knobs = {
             "vector": self.axes.index(vector) if vector else -1,
             "rows": REGISTER_ROWS,
             "vectors": self.machine.panel_vectors,
-            "rows_outer": 0,
+            "rows_outer": int(
+                vector is not None and not is_chain and self._rows_outer(outer, blocks, vector)
+            ),
             "pack": int(not panelled),
             "unroll": 4 if panelled else 2,
             "prefetch": int(panelled and bool(outer.rows)),
@@ -182,9 +187,8 @@ class _Builder:
         ]
         self._fill(blocks, streamed[::-1], 128 if vector else 512)
         self._fill(blocks, [axis for axis in reversed(own) if axis in outer.columns], 512)
-        panel = self.machine.panel_vectors * self.lanes
         if vector:
-            blocks[vector] = self._at_most(vector, max(panel, 32), min(panel, 16))
+            blocks[vector] = self._at_most(vector, max(self.panel, 32), min(self.panel, 16))
         else:
             self._fill(blocks, rows, 16)
         return blocks | {axis: self._at_most(axis, math.inf) for axis in self.revisited}, vector
@@ -223,17 +227,28 @@ class _Builder:
             for sizes in itertools.product(*(self._candidate_sizes(axis, vector) for axis in tiled)):
                 blocks = dict.fromkeys(self.axes, 1) | dict(zip(tiled, sizes, strict=True))
                 blocks |= {axis: self._at_most(axis, 2048) for axis in self.structure.inner}
-                # One operand's panel, and the other's block, stay in L2.
-                held = (
-                    math.prod(blocks[a] for a in contraction.rows) + self.machine.panel_vectors * self.lanes
-                )
+                # One operand's block stays in L2 while the other streams past it.
+                across, along = self._block_sides(contraction, blocks, vector)
+                held = (along if self._rows_outer(contraction, blocks, vector) else across) + self.panel
                 room = max(self.machine.l2_bytes // 2 // self.dtype.size // held, 64)
                 for depth in depths:
                     self._fill(blocks, depth, room)
                 yield blocks, vector
 
+    def _block_sides(self, contraction: Contraction, blocks: Blocks, vector: Axis) -> tuple[int, int]:
+        """A block's extent across the vector axis, and along it."""
+        rows, columns = (
+            math.prod(blocks[a] for a in side) for side in (contraction.rows, contraction.columns)
+        )
+        return (columns, rows) if vector in contraction.rows else (rows, columns)
+
+    def _rows_outer(self, contraction: Contraction, blocks: Blocks, vector: Axis) -> bool:
+        """The smaller block is the one to hold, unless the vector operand's panels stream from memory."""
+        across, along = self._block_sides(contraction, blocks, vector)
+        return across > along and not _has_panels(contraction, vector)
+
     def _candidate_sizes(self, axis: Axis, vector: Axis) -> list[int]:
-        unit = self.machine.panel_vectors * self.lanes if axis is vector else 1
+        unit = self.panel if axis is vector else 1
         sizes = [s for s in self._sizes(axis) if 16 <= s <= 512 and (s % unit == 0 or s == axis.extent)]
         return sizes or [self._at_most(axis, 512)]
 
@@ -258,7 +273,13 @@ class _Builder:
         depth = math.prod(_count(axis, blocks[axis]) for axis in contraction.reduced)
         stored = access_cost(self.kernel.definitions[0].indices[0], vector, own, self.lanes)
         cycles += results / self.lanes * (depth + stored if vector in own else 6 * self.lanes * depth)
+        if any(isinstance(axis.extent, int) and axis.extent % blocks[axis] for axis in own):
+            cycles *= 1.02  # the extents of ragged blocks are known only at run time
         tasks = math.prod(_count(axis, blocks[axis]) for axis in own)
+        # A symbolic axis may turn out short, and then the others must keep the threads busy.
+        sure = math.prod(_count(axis, blocks[axis]) for axis in own if isinstance(axis.extent, int))
+        if not all(isinstance(axis.extent, int) for axis in own):
+            cycles *= 1 + 0.1 * (-sure % self.machine.threads) / sure
         # The last round of tasks leaves threads idle, and one thread may be held up.
         return cycles * (-(-tasks // self.machine.threads) + 0.1 * (self.machine.threads > 1))
 

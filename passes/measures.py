@@ -17,6 +17,10 @@ def points(axes: Iterable[Axis]) -> int:
     return math.prod(hint(axis.extent) for axis in axes)
 
 
+def fewest_points(axes: Iterable[Axis]) -> float:
+    return math.prod(max(bounds(axis.extent)[0], 0) for axis in axes)
+
+
 def most_points(axes: Iterable[Axis]) -> float:
     """An upper bound, which is infinite for most symbolic sizes."""
     return math.prod(bounds(axis.extent)[1] for axis in axes)

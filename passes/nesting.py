@@ -8,13 +8,12 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+import math
+from collections.abc import Callable
 from typing import Any
 
 from tilewright.ir.expr import TRUE, Expr, apply, const
-from tilewright.ir.index import Axis, Idx, bounds, ceil_div, hint, maximum, minimum
-from tilewright.ir.node import rewriter, substitute
+from tilewright.ir.node import free_axes, rewriter, substitute
 from tilewright.ir.ops import identity
 from tilewright.ir.tile import (
     Assign,
@@ -36,18 +35,10 @@ from tilewright.passes.machine import Machine
 from tilewright.passes.measures import arithmetic, loads_in
 from tilewright.passes.schedule import Schedule
 from tilewright.passes.scratch import Scratch
+from tilewright.passes.segments import Cutter, Segment
 from tilewright.passes.vectorise import crossing, is_panelled, size_of
 
-
-@dataclass(frozen=True)
-class Segment:
-    """A run of equal register tiles along one lane of a block."""
-
-    counter: Axis | None  # None for a single tile
-    position: Idx
-    lanes: tuple[Lane, ...]
-
-
+Loops = list[tuple[Lane, list[Segment]]]  # outermost first
 Placement = dict[Lane, Segment]
 Body = Callable[[Placement], list[Statement]]
 
@@ -63,7 +54,7 @@ def nest(program: TileProgram, machine: Machine, schedule: Schedule, preferred: 
 class _Nester:
     def __init__(self, scratch: Scratch) -> None:
         self.scratch, self.schedule = scratch, scratch.schedule
-        self.numbers = itertools.count()
+        self.cut = Cutter()
 
     def block(self, body: tuple[Statement, ...]) -> tuple[Statement, ...]:
         nested: list[Statement] = []
@@ -76,51 +67,7 @@ class _Nester:
                 nested += self._pointwise(statement)
         return tuple(nested)
 
-    def _run(
-        self, lane: Lane, start: Idx, count: Idx, unrolled: int, vector: int = 0, valid: Idx = 0
-    ) -> Iterator[Segment]:
-        """`count` tiles from `start`, each of `unrolled` positions, or of that many vectors."""
-        if bounds(count)[1] <= 0 or not unrolled:
-            return
-        name = f"{lane.name}{next(self.numbers)}"
-        counter = None if count == 1 else Axis(f"{name}_tile", count)
-        outer = Lane(f"{name}_row", unrolled, unrolled, False) if unrolled > 1 else None
-        inner = Lane(f"{name}_lane", valid or vector, vector, True) if vector else None
-        step: Idx = (0 if counter is None or valid else counter) * unrolled + (outer or 0)
-        position = start + (step * vector + inner if inner else step)
-        yield Segment(counter, position, tuple(x for x in (outer, inner) if x))
-
-    def _vector_segments(self, lane: Lane, width: int, vectors: int) -> list[Segment]:
-        whole, rest = lane.extent // width, lane.extent % width
-        vectors = max(min(vectors, lane.width // width), 1)
-        done, left = whole // vectors * vectors, whole % vectors
-        count, unrolled = (1, left) if isinstance(left, int) else (left, 1)
-        return [
-            *self._run(lane, 0, whole // vectors, vectors, width),
-            *self._run(lane, done * width, count, unrolled, width),
-            *self._run(lane, whole * width, minimum(rest, 1), 1, width, valid=rest),
-        ]
-
-    def _unrolled_segments(self, lane: Lane, rows: int) -> list[Segment]:
-        rows = min(rows, lane.width)
-        count = lane.extent // rows
-        return [*self._run(lane, 0, count, rows), *self._run(lane, count * rows, lane.extent % rows, 1)]
-
-    def _balanced_segments(self, lane: Lane, rows: int) -> list[Segment]:
-        """Tiles of two heights that differ by one, since a short last tile would leave the FMA units idle."""
-        typical = size_of(lane)
-        rows = -(-typical // -(-typical // rows)) if isinstance(lane.extent, int) else min(rows, lane.width)
-        count = ceil_div(lane.extent, rows)
-        tall = maximum(lane.extent - count * (rows - 1), 0)
-        short = list(self._run(lane, tall * rows, count - tall, rows - 1))
-        if not isinstance(lane.extent, int):
-            # A tile that overhangs repeats the last row, and stores the same values twice.
-            short = [dataclasses.replace(s, position=minimum(s.position, lane.extent - 1)) for s in short]
-        return [*self._run(lane, 0, tall, rows), *short]
-
-    def _loops(
-        self, plan: list[tuple[Lane, list[Segment]]], placed: Placement, body: Body, unroll: int = 1
-    ) -> list[Statement]:
+    def _loops(self, plan: Loops, placed: Placement, body: Body, unroll: int = 1) -> list[Statement]:
         if not plan:
             return body(placed)
         (lane, segments), *rest = plan
@@ -144,9 +91,7 @@ class _Nester:
             _lanes(placed), (Write(slot.tensor, self._at(placed)(slot.offset), value, TRUE, None, False),)
         )
 
-    def _plan(
-        self, statement: Assign | Store, lanes: tuple[Lane, ...], vectors: int
-    ) -> list[tuple[Lane, list[Segment]]]:
+    def _plan(self, statement: Assign | Store, lanes: tuple[Lane, ...], vectors: int) -> Loops:
         """Loops in the order of memory, with the vector lane innermost and a transposed access's lane next to it."""
         vector, width = self.scratch.vector_lane(statement), self.scratch.width(statement)
         offsets = self.scratch.offsets(statement)
@@ -158,11 +103,10 @@ class _Nester:
         widest = max(offsets or [0], key=lambda index: len(set(lanes_of(index)).intersection(lanes)))
         order = sorted(by_stride(lanes, widest), key=lambda lane: (lane is vector, lane is crossed))
         return [
-            (lane, self._vector_segments(lane, width, 1 if crossed else vectors))
+            (lane, self.cut.vectors(lane, width, 1 if crossed else vectors))
             if lane is vector
-            else (lane, self._unrolled_segments(lane, width if lane is crossed else 1))
+            else (lane, self.cut.unrolled(lane, width if lane is crossed else 1))
             for lane in order
-            if isinstance(lane, Lane)
         ]
 
     def _pointwise(self, statement: Assign | Store) -> list[Statement]:
@@ -197,7 +141,7 @@ class _Nester:
                 self._plan(statement, reduction.lanes, chains),
             )
             if self.scratch.vector_lane(statement) not in reduction.lanes:
-                inner = [(lane, self._unrolled_segments(lane, 1)) for lane, _ in inner]
+                inner = [(lane, self.cut.unrolled(lane)) for lane, _ in inner]
             op, unroll = reduction.op, 1
 
         def accumulate(total: Var) -> Body:
@@ -212,7 +156,7 @@ class _Nester:
             return body
 
         def tile(placed: Placement) -> list[Statement]:
-            total = Var(f"{var.name}_{next(self.numbers)}", var.dtype, _lanes(placed))
+            total = Var(f"{var.name}_{next(self.cut.numbers)}", var.dtype, _lanes(placed))
             body: list[Statement] = [Assign(total, self._at(placed)(reduction.start))]
             # Each run of tiles along the folded lanes has partial results of its own shape.
             for choice in itertools.product(*(segments for _, segments in inner)):
@@ -221,7 +165,7 @@ class _Nester:
                 if not folded:
                     body += self._loops(plan, placed, accumulate(total), unroll)
                     continue
-                partial = Var(f"{var.name}_{next(self.numbers)}", var.dtype, total.lanes + folded)
+                partial = Var(f"{var.name}_{next(self.cut.numbers)}", var.dtype, total.lanes + folded)
                 body.append(Assign(partial, const(identity(op, var.dtype), var.dtype)))
                 body += self._loops(plan, placed, accumulate(partial), unroll)
                 body.append(Assign(total, Fold(op, folded, partial, total)))
@@ -229,84 +173,60 @@ class _Nester:
 
         return self._loops(outer, {}, tile)
 
-    def _dot_plan(self, statement: Assign, dot: Dot) -> tuple[list[tuple[Lane, list[Segment]]], ...]:
+    def _dot_plan(self, statement: Assign, dot: Dot) -> tuple[Loops, Loops]:
+        """The loops over register tiles, and the loops down the reduced lanes inside them."""
         vector, width = self.scratch.vector_lane(statement), self.scratch.width(statement)
-        kept = statement.var.lanes
+        heights, vectors = self._register_tile(statement.var.lanes, dot, vector)
+
+        def cut(lane: Lane) -> list[Segment]:
+            if lane is vector:
+                return self.cut.vectors(lane, width, vectors)
+            return self.cut.balanced(lane, heights[lane]) if lane in heights else self.cut.unrolled(lane)
+
+        def inwardness(lane: Lane) -> tuple[bool, bool]:
+            return lane is vector or lane in heights, (lane is vector) == self.schedule["rows_outer"]
+
+        offsets = [x.indices[0] for x in loads_in(*map(self.scratch.resolve, (dot.left, dot.right)))]
+        model = max(
+            offsets, key=lambda i: (len(free_axes(i) & {*dot.lanes}), vector in free_axes(i)), default=0
+        )
+        outer = sorted(statement.var.lanes, key=inwardness)
+        inner = sorted(by_stride(dot.lanes, model), key=lambda lane: lane is vector)
+        return [(lane, cut(lane)) for lane in outer], [(lane, cut(lane)) for lane in inner]
+
+    def _register_tile(
+        self, kept: tuple[Lane, ...], dot: Dot, vector: Lane | None
+    ) -> tuple[dict[Lane, int], int]:
+        """How far to unroll the lanes along which an operand is reused, and how many vectors each position has."""
         rows, vectors = self.schedule["rows"], self.schedule["vectors"]
         registers = rows * vectors
-        sides = [[x for x in kept if x not in operand.free] for operand in (dot.left, dot.right)]
-        reused = [max(side, key=size_of) for side in sides if side and vector not in side]
+        sides = [[lane for lane in kept if lane not in operand.free] for operand in (dot.left, dot.right)]
+        reused = sorted(
+            (max(side, key=size_of) for side in sides if side and vector not in side), key=size_of
+        )
         if vector in dot.lanes:
-            reused.sort(key=size_of)
-            first = min(size_of(reused[0]), 3) if len(reused) > 1 else 1
-            heights = dict(zip(reversed(reused), (min(registers // first, 4), first), strict=False))
-            vectors = 1 if first > 1 else 2
-        else:
-            heights = dict.fromkeys(sorted(reused, key=size_of)[-1:], rows)
-            # With few rows there are registers to spare for more vectors.
-            most = min([rows, *(lane.width for lane in heights)]) if heights else 1
-            vectors *= max(min(registers // most, 8) // vectors, 1) if most <= rows // 2 else 1
-
-        def segments(lane: Lane) -> list[Segment]:
-            if lane is vector:
-                return self._vector_segments(lane, width, vectors)
-            return (
-                self._balanced_segments(lane, max(heights[lane], 1))
-                if lane in heights
-                else self._unrolled_segments(lane, 1)
-            )
-
-        def inwardness(lane: Lane) -> int:
-            return (
-                0
-                if lane is not vector and lane not in heights
-                else 1 + ((lane is vector) == self.schedule["rows_outer"])
-            )
-
-        offsets = self.scratch.offsets(
-            Assign(statement.var, Dot(dot.lanes, dot.left, dot.right, const(0, dot.dtype)))
-        )
-        model = max(
-            offsets[1:] or [0],
-            key=lambda index: (len(set(lanes_of(index)) & set(dot.lanes)), vector in lanes_of(index)),
-        )
-        inner = sorted(
-            (x for x in by_stride(dot.lanes, model) if isinstance(x, Lane)), key=lambda lane: lane is vector
-        )
-        return [(lane, segments(lane)) for lane in sorted(kept, key=inwardness)], [
-            (lane, segments(lane)) for lane in inner
-        ]
+            short = min(size_of(reused[0]), 3) if len(reused) > 1 else 1
+            long = max(min(registers // short, 4), 1)
+            return dict(zip(reversed(reused), (long, short), strict=False)), 1 if short > 1 else 2
+        # With few rows there are registers to spare for more vectors.
+        used = min(rows, reused[-1].width) if reused else 1
+        if used <= rows // 2:
+            vectors *= max(min(registers // used, 8) // vectors, 1)
+        return dict.fromkeys(reused[-1:], rows), vectors
 
     def _prefetches(self, dot: Dot, placed: Placement) -> list[Statement]:
-        """While the tiles of one packed panel are computed, they share out the fetching of the next."""
-        vector = next(
-            (lane for lane, segment in placed.items() if any(x.vector for x in segment.lanes)), None
-        )
+        """While one panel of a packed weight is in use, the next is fetched at the same pace."""
+        vector = next((lane for lane, segment in placed.items() if segment.is_vector), None)
         if not self.schedule["prefetch"] or vector is None:
             return []
-        found = []
-        for operand in loads_in(dot.left, dot.right):
-            (offset,) = operand.indices
-            if is_panelled(offset, vector):
-                tile = placed[vector]
-                step = (
-                    hint(
-                        substitute(tile.position, {x: x.width - 1 for x in tile.lanes})
-                        - substitute(tile.position, dict.fromkeys(tile.lanes, 0))
-                    )
-                    + 1
-                )
-                first = {
-                    lane: substitute(s.position, dict.fromkeys(s.lanes, 0)) for lane, s in placed.items()
-                }
-                found.append(
-                    Prefetch(operand.tensor, substitute(offset, first | {vector: first[vector] + step}))
-                )
-        return list(found)
+        following = {lane: segment.start for lane, segment in placed.items()}
+        following[vector] += math.prod(lane.width for lane in placed[vector].lanes)
+        packed = (x for x in loads_in(dot.left, dot.right) if is_panelled(x.indices[0], vector))
+        plain = (x for x in packed if len(loads_in(x)) == 1)
+        return [Prefetch(x.tensor, substitute(x.indices[0], following)) for x in plain]
 
 
 def _lanes(placed: Placement) -> tuple[Lane, ...]:
-    lanes = [lane for segment in placed.values() for lane in segment.lanes]
-    # The vector lane's chunks go last, so that a broadcast row is used up before the next is loaded.
-    along = {lane for s in placed.values() if any(x.vector for x in s.lanes) for lane in s.lanes}
-    return tuple(sorted(lanes, key=lambda lane: lane in along))
+    """The vector lane's go last, so that a broadcast row is used up before the next is loaded."""
+    segments = sorted(placed.values(), key=lambda segment: segment.is_vector)
+    return tuple(lane for segment in segments for lane in segment.lanes)

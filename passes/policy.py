@@ -10,7 +10,7 @@ from tilewright.ir.node import walk
 from tilewright.ir.program import Definition, Kernel
 from tilewright.passes.contraction import Contraction, contraction_of
 from tilewright.passes.machine import Machine
-from tilewright.passes.measures import arithmetic, loads_in, most_points, points, size_in_bytes
+from tilewright.passes.measures import arithmetic, fewest_points, loads_in, most_points, points, size_in_bytes
 from tilewright.passes.profile import Profile
 from tilewright.passes.region import Region, Site, Uses
 from tilewright.passes.structure import revisited_axes
@@ -78,7 +78,7 @@ class Policy:
             if contraction_of(reduction) is None or (never_stored and points(reduction.axes) <= THIN):
                 continue
             # Tasks can divide only the rows, and each reads all of the other operand.
-            enough_rows = points(reduction.free - axes) >= 32 * self.machine.threads
+            enough_rows = fewest_points(reduction.free - axes) >= 32 * self.machine.threads
             small = points(axes) * points(reduction.axes) * reduction.dtype.size <= self.machine.l2_bytes // 2
             longest = THIN if self.machine.is_gpu else self.machine.longest_row // 4
             if most_points(axes) > longest or not (enough_rows or small):

@@ -173,7 +173,7 @@ class Scratch:
         if var in self.slots or not var.lanes:
             return
         model = max(like or [0], key=lambda index: len(lanes_of(index)))
-        outer = [x for x in by_stride(var.lanes, model) if x is not lane and isinstance(x, Lane)]
+        outer = [x for x in by_stride(var.lanes, model) if x is not lane]
         outer.sort(key=lambda other: other in inner)
         positions: list[Idx] = list(outer)
         sizes: list[Idx] = [other.width for other in outer]
