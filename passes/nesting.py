@@ -157,7 +157,9 @@ class _Nester:
 
         def tile(placed: Placement) -> list[Statement]:
             total = Var(f"{var.name}_{next(self.cut.numbers)}", var.dtype, _lanes(placed))
-            body: list[Statement] = [Assign(total, self._at(placed)(reduction.start))]
+            start, nothing = self._at(placed)(reduction.start), const(identity(op, var.dtype), var.dtype)
+            # A block is summed on its own, or a long sum would round each small term against a large total.
+            body: list[Statement] = [Assign(total, nothing)]
             # Each run of tiles along the folded lanes has partial results of its own shape.
             for choice in itertools.product(*(segments for _, segments in inner)):
                 plan = [(lane, [segment]) for (lane, _), segment in zip(inner, choice, strict=True)]
@@ -166,10 +168,10 @@ class _Nester:
                     body += self._loops(plan, placed, accumulate(total), unroll)
                     continue
                 partial = Var(f"{var.name}_{next(self.cut.numbers)}", var.dtype, total.lanes + folded)
-                body.append(Assign(partial, const(identity(op, var.dtype), var.dtype)))
+                body.append(Assign(partial, nothing))
                 body += self._loops(plan, placed, accumulate(partial), unroll)
                 body.append(Assign(total, Fold(op, folded, partial, total)))
-            return [*body, self._set(var, total, placed)]
+            return [*body, self._set(var, total if start is nothing else apply(op, start, total), placed)]
 
         return self._loops(outer, {}, tile)
 

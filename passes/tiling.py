@@ -253,32 +253,21 @@ class _Tiler:
         for inner in sibling_groups(arg for member in group for arg in member.args):
             self._reduce(inner, scope)
         lanes = self._lanes(group[0].axes, scope)
-        keys = {m.args[0]: self._lower(m.args[0], scope) for m in group if m.leader}
-        keys = {
-            key: value if isinstance(value, Load) else self._keep("key", value, scope)
-            for key, value in keys.items()
-        }
         before = dict(state)
-        rescales: dict[Reduce, tuple[Expr, Expr]] = {}
+        keys = {m.args[0]: self._key(m.args[0], scope) for m in group if m.leader}
+        weights: dict[Reduce, tuple[Expr, Expr]] = {}
         for member in group:
-            op, start = COMBINERS[member.kind], state[member]
-            value = keys[member.args[0]] if member.args[-1] in keys and not member.leader else None
-            value = self._lower(member.args[-1], scope) if value is None else value
+            op, start, operand = COMBINERS[member.kind], state[member], member.args[-1]
+            value = keys[operand] if operand in keys else self._lower(operand, scope)
             if isinstance(start, Var) and any(member is other.leader for other in group):
                 before[member] = self._assign("previous", start, start.lanes, scope)
             if leader := member.leader:
                 key, old, new = keys[member.args[0]], before[leader], state[leader]
                 if member.kind == "expsum":
-                    if leader not in rescales:
-                        shift = self._keep("shift", shift_for(new), scope)
-                        scale = (
-                            self._keep("scale", apply("exp", old - shift), scope)
-                            if isinstance(old, Var)
-                            else old
-                        )
-                        rescales[leader] = self._keep("weight", apply("exp", key - shift), scope), scale
-                    weight, scale = rescales[leader]
-                    value, start = weight * value, start * scale if isinstance(start, Var) else start
+                    weight, scale = weights[leader] = weights.get(leader) or self._weights(
+                        key, old, new, scope
+                    )
+                    value, start = weight * value, start * scale
                 else:
                     nothing = _identity(op, member.dtype)
                     value = where(_is_or_is_nan(key, new), value, nothing)
@@ -288,6 +277,17 @@ class _Tiler:
                 scope.body.append(Assign(var, folded))
             else:
                 state[member] = self._assign(member.kind, folded, self._lanes(member.free, scope), scope)
+
+    def _key(self, key: Expr, scope: _Scope) -> Expr:
+        """A leader and its followers each pass over it."""
+        value = self._lower(key, scope)
+        return value if isinstance(value, Load) else self._keep("key", value, scope)
+
+    def _weights(self, key: Expr, old: Expr, new: Expr, scope: _Scope) -> tuple[Expr, Expr]:
+        """Of this tile's terms in an `expsum`, and of its sum so far, as the maximum goes from `old` to `new`."""
+        shift = self._keep("shift", shift_for(new), scope)
+        scale = apply("exp", old - shift) if isinstance(old, Var) else const(1, key.dtype)
+        return self._keep("weight", apply("exp", key - shift), scope), self._keep("scale", scale, scope)
 
 
 def _identity(op: str, dtype: DType) -> Expr:

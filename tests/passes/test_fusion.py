@@ -176,3 +176,8 @@ def test_long_chains_and_nested_diamonds_stay_linear():
 
     assert len(check(chain, randn(8, 8)).launches) <= 24
     assert sum(operations(part.kernel) for part in check(diamonds, randn(8, 8)).parts) <= 4 * 50 * 4 * 64
+
+
+def test_long_sums_keep_their_accuracy():
+    x = torch.full((2_000_000, 8), 0.1)
+    check(lambda x: (x.sum(0), x.sum(), x.T @ x), x, tolerance=1e-4)
