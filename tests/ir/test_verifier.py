@@ -56,7 +56,10 @@ def test_an_error_shows_its_step(value, problem):
         (PROGRAM + "def y: f32[5] from x { y[0] = 0.0 } return", "the base x has another type or shape"),
         (PROGRAM + "def y: f32[] { y[] = 0.0 } update x = y return", "y has another type, shape or strides"),
         (PROGRAM + "extern z: opaque return z", "z is used before it is defined, in the outputs"),
-        ("kernel def y: f32[] { y[] = 0.0 } def z: f32[] { z[] = y[] }", "y is read too early"),
+        (
+            "kernel def y: f32[2] for i < 2 { y[i] = 0.0 } def z: f32[2] for i < 2 { z[i] = y[1 - i] }",
+            "y is read too early",
+        ),
         ("kernel def y: f32[] { y[] = 0.0 } def z: f32[2] for i < 2 { z[i] = 0.0 }", "lacks the axis i"),
         (TILES + "a = a + 1.0 }", "a is used before it is assigned"),
         (TILES + "for p < 2 { a = 0.0 } store i { x[i] = a } }", "a is used before it is assigned"),
