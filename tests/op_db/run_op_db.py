@@ -73,6 +73,7 @@ def write_table(path, records, dtypes, samples):
         "It compares values, types, shapes, strides and errors with eager's.",
         "",
         "- **native**: every sample reached the backend as one graph and ran with `strict=True`.",
+        "  That allows random numbers to come from ATen.",
         "- **fallback**: the result is right, but some part of some sample ran in ATen or in eager.",
         "- **failing**: something differs from eager, or the process died.",
         "",
