@@ -5,8 +5,6 @@ from __future__ import annotations
 import hashlib
 import linecache
 import logging
-import os
-import tempfile
 import threading
 import types
 from collections.abc import Sequence
@@ -16,6 +14,7 @@ from typing import Any
 
 import torch
 
+from tilewright.cache import write_atomically
 from tilewright.ir.index import evaluate
 from tilewright.ir.tile import TileProgram
 from tilewright.triton.module import emit_module
@@ -136,10 +135,6 @@ def _save(path: Path, source: str) -> None:
     """Only people read the file, so a folder that can't be written to stops nothing."""
     try:
         if not path.exists():
-            path.parent.mkdir(parents=True, exist_ok=True)
-            with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-                draft = Path(folder, path.name)
-                draft.write_text(source, encoding="utf-8")
-                os.replace(draft, path)
+            write_atomically(path, source.encode())
     except OSError as error:
         logging.getLogger("tilewright").warning("could not write %s: %s", path, error)
