@@ -53,7 +53,7 @@ def compile_module(
 
 
 def _compile_graph(
-    graph: fx.GraphModule, static_inputs: frozenset[int], options: Options, observe: Observer | None
+    graph: fx.GraphModule, static_inputs: Mapping[int, str], options: Options, observe: Observer | None
 ) -> Boxed:
     program = None
     try:

@@ -16,8 +16,8 @@ _GPU_TARGET = re.compile(r"cuda(:\d{2,3})?|hip(:gfx[0-9a-f]{3,4})?")
 
 MODES: dict[str, dict[str, Any]] = {
     "default": {},
-    "reduce-overhead": {},
-    "max-autotune": {"tune": "search"},
+    "reduce-overhead": {"cuda_graphs": True},
+    "max-autotune": {"tune": "search", "cuda_graphs": True},
     "max-autotune-no-cudagraphs": {"tune": "search"},
 }
 
@@ -34,9 +34,10 @@ class Options:
     library: bool = True
     strict: bool = False
     target: str | None = None
+    cuda_graphs: bool = False
 
     def __post_init__(self) -> None:
-        for name in ("freeze", "library", "strict"):
+        for name in ("freeze", "library", "strict", "cuda_graphs"):
             self._require(name, isinstance(getattr(self, name), bool), "False, True")
         self._require("tune", self.tune in TUNE, ", ".join(map(repr, TUNE)))
         is_number = isinstance(self.budget, int | float) and not isinstance(self.budget, bool)

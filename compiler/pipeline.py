@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Collection
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -11,45 +11,34 @@ import torch
 from tilewright.cache import Cache
 from tilewright.ir.expr import Tensor
 from tilewright.ir.printer import to_text
-from tilewright.ir.program import Kernel, Program
+from tilewright.ir.program import Program
 from tilewright.options import Options
-from tilewright.passes.blame import blaming
-from tilewright.passes.pipeline import optimise
-from tilewright.passes.plan import Plan, make_plan
-from tilewright.passes.scheduling import Scheduled, apply_schedule, space_of
+from tilewright.passes.pipeline import Optimised, optimise
+from tilewright.passes.plan import Plan
+from tilewright.planning import plan_kernels
 from tilewright.runtime.engine import Engine
-from tilewright.tuning import tuned_schedules
 
 
 def plan_program(
-    program: Program, engine: Engine, options: Options, static_inputs: Collection[int] = ()
+    program: Program, engine: Engine, options: Options, static_inputs: Mapping[int, str] | None = None
 ) -> Plan:
-    cache, machine = Cache(), engine.machine
+    return plan_kernels(optimise_program(program, engine, options, static_inputs or {}), engine, options)
+
+
+def optimise_program(
+    program: Program, engine: Engine, options: Options, static_inputs: Mapping[int, str]
+) -> Optimised:
+    """`static_inputs` has the name in the model of each input that may be frozen, by its position."""
     candidates = (program.inputs[position] for position in static_inputs) if options.freeze else ()
     frozen = frozenset(value for value in candidates if isinstance(value, Tensor))
-    # How schedules are chosen changes neither the kernels nor what a given schedule makes of one.
+    # How schedules are chosen does not change the kernels.
     settings = (
         engine.identity,
-        repr(dataclasses.replace(options, tune="predict", budget=1)),
+        repr(dataclasses.replace(options, tune="predict", budget=1, cuda_graphs=False)),
         _precision_flags(),
     )
     key = ("graph", *settings, *sorted(tensor.name for tensor in frozen), to_text(program, origins=True))
-    optimised = cache.remember(key, lambda: optimise(program, machine, frozen))
-    tuned = tuned_schedules(optimised, engine, options)
-
-    def scheduled(kernel: Kernel) -> Scheduled:
-        winner = tuned.get(kernel)
-        return cache.remember(
-            ("tiles", *settings, repr(winner), to_text(kernel)),
-            lambda: apply_schedule(kernel, winner or space_of(kernel, machine).default, machine),
-        )
-
-    chosen: dict[Kernel, Scheduled] = {}
-    for instance in optimised.instances:
-        if instance.kernel not in chosen:
-            with blaming(instance.name, instance.origins):
-                chosen[instance.kernel] = scheduled(instance.kernel)
-    return make_plan(optimised, chosen)
+    return Cache().remember(key, lambda: optimise(program, engine.machine, frozen))
 
 
 def _precision_flags() -> str:

@@ -117,7 +117,8 @@ from tilewright import pipeline
 from tilewright.cpu import engine
 
 if {forbid}:
-    pipeline.optimise = pipeline.apply_schedule = engine.compile_object = None
+    import tilewright.planning as planning
+    pipeline.optimise = planning.apply_schedule = engine.compile_object = None
 model = torch.nn.Sequential(torch.nn.Linear(40, 50), torch.nn.LayerNorm(50))
 x = torch.randn(7, 40)
 with torch.no_grad():

@@ -491,7 +491,7 @@ def doomed(x):
     return (x.sin() * 3).sum(1)
 
 
-@pytest.fixture(params=["pipeline.apply_schedule", "cpu.engine.emit"])
+@pytest.fixture(params=["planning.apply_schedule", "cpu.engine.emit"])
 def broken_pass(request, monkeypatch, tmp_path):
     def fail(*_):
         raise ZeroDivisionError("a planted bug")

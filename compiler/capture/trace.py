@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -23,8 +23,8 @@ log = logging.getLogger("tilewright")
 
 # Takes the arguments as one list, which it may clear.
 Boxed = Callable[[list[Any]], Sequence[Any]]
-# Takes an ATen graph, and the positions of the inputs that may be frozen.
-GraphCompiler = Callable[[fx.GraphModule, frozenset[int]], Boxed]
+# Takes an ATen graph, and the name of each input that may be frozen by its position.
+GraphCompiler = Callable[[fx.GraphModule, Mapping[int, str]], Boxed]
 
 
 def trace(
@@ -37,7 +37,7 @@ def trace(
         def compile_aten(graph: fx.GraphModule, _examples: Any) -> Boxed:
             _name_inputs(graph, names)
             written.update(_written_inputs(graph))
-            compiled = compile_graph(graph, _static_inputs(graph) if inference else frozenset())
+            compiled = compile_graph(graph, _static_inputs(graph) if inference else {})
             if getattr(compiled, "_boxed_call", False):
                 return compiled
 
@@ -76,14 +76,15 @@ def _input_name(node: fx.Node) -> str:
     source = getattr(getattr(node, "_dynamo_source", None), "name", "")
     path = source() if callable(source) else source
     # Dynamo names some sources after the address of an object, which differs from process to process.
-    return dotted_path(path).replace(".", "_") if path.startswith("L[") else ""
+    return dotted_path(path) if path.startswith("L[") else ""
 
 
 def _name_inputs(graph: fx.GraphModule, names: Sequence[str]) -> None:
     for node in graph.graph.find_nodes(op="placeholder"):
         description = node.meta.get("desc")
         if isinstance(description, PlainAOTInput) and description.idx < len(names):
-            node.meta["input_name"] = names[description.idx]
+            node.meta["input_path"] = names[description.idx]
+            node.meta["input_name"] = names[description.idx].replace(".", "_")
 
 
 def _written_inputs(graph: fx.GraphModule) -> list[int]:
@@ -99,10 +100,10 @@ def _written_inputs(graph: fx.GraphModule) -> list[int]:
     return [x.idx for x in descriptions if isinstance(x, PlainAOTInput)]
 
 
-def _static_inputs(graph: fx.GraphModule) -> frozenset[int]:
+def _static_inputs(graph: fx.GraphModule) -> dict[int, str]:
     context = TracingContext.try_get()
     if context is None or context.fw_metadata is None:
-        return frozenset()
+        return {}
     metadata, inputs = context.fw_metadata, graph.graph.find_nodes(op="placeholder")
 
     def is_written(node: fx.Node) -> bool:
@@ -112,7 +113,6 @@ def _static_inputs(graph: fx.GraphModule) -> frozenset[int]:
     # AOTAutograd applies some mutations itself, after the graph has run.
     outside = set(metadata.mutated_inp_runtime_indices)
     if outside and len(inputs) != len(metadata.input_info):
-        return frozenset()
-    return frozenset(
-        i for i in metadata.static_input_indices if i not in outside and not is_written(inputs[i])
-    )
+        return {}
+    static = (i for i in metadata.static_input_indices if i not in outside and not is_written(inputs[i]))
+    return {i: inputs[i].meta.get("input_path") or inputs[i].name for i in static}

@@ -44,7 +44,7 @@ def test_only_unwritten_weights_of_an_inference_graph_are_static():
     (program,), (static,) = backend.programs, backend.static_inputs
     assert {program.inputs[i].name for i in static} == {"head_weight", "head_bias"}
     assert [target.name for target, _ in program.updates] == ["calls"]
-    assert captured(Counting(), torch.randn(4, 3)).static_inputs == [frozenset()]
+    assert captured(Counting(), torch.randn(4, 3)).static_inputs == [{}]
 
 
 def test_the_text_does_not_depend_on_the_weights():
