@@ -1,0 +1,135 @@
+"""Timings of schedules, and the compressed JSON Lines files that hold them."""
+
+from __future__ import annotations
+
+import dataclasses
+import gzip
+import io
+import json
+import lzma
+import math
+import os
+import tempfile
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tilewright.ir.program import Kernel
+from tilewright.passes.canonical import Instance
+from tilewright.passes.machine import Machine
+from tilewright.passes.measures import bytes_moved
+from tilewright.passes.schedule import Schedule
+
+VERSION = 1
+SUFFIXES = (".jsonl", ".jsonl.gz", ".jsonl.xz")
+_CODECS: dict[str, Any] = {".gz": gzip, ".xz": lzma}
+
+
+class RecordError(ValueError):
+    """A file does not hold records that this release can read."""
+
+
+@dataclass(frozen=True)
+class CacheState:
+    """What a kernel meets in its model: between two uses of a weight, all the graph's data passes by."""
+
+    weights: tuple[str, ...] = ()  # the kernel's tensors that the graph does not compute
+    graph_bytes: int = 0
+
+
+HOT = CacheState()
+
+
+def cache_states(instances: Sequence[Instance]) -> dict[Kernel, CacheState]:
+    """For each distinct kernel among the steps of one graph."""
+    computed = {x.operands[tensor].memory.name for x in instances for tensor in x.kernel.writes}
+    examples = {instance.kernel: instance for instance in instances}
+    sizes = {kernel: bytes_moved(kernel) for kernel in examples}
+    graph_bytes = sum(sizes[instance.kernel] for instance in instances)
+    return {
+        kernel: CacheState(
+            tuple(t.name for t in kernel.reads if example.operands[t].memory.name not in computed),
+            graph_bytes,
+        )
+        for kernel, example in examples.items()
+    }
+
+
+@dataclass(frozen=True)
+class Record:
+    kernel: str  # as `to_text` prints it, with symbols at their hints
+    schedule: Schedule
+    machine: Machine  # has the thread count
+    hardware: str  # the device's name, for people and to tell apart machines with equal features
+    seconds: float  # infinite for a schedule that failed
+    cache: CacheState = HOT
+    source: str = ""  # the model or the family of programs that the kernel comes from
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "version": VERSION,
+            "kernel": self.kernel,
+            "machine": dataclasses.asdict(self.machine),
+            "hardware": self.hardware,
+            "cache": dataclasses.asdict(self.cache),
+            "source": self.source,
+            "schedule": dict(self.schedule),
+            "seconds": self.seconds if math.isfinite(self.seconds) else None,
+        }
+
+    @staticmethod
+    def from_json(fields: Any) -> Record:
+        """Fields that it does not know are ignored."""
+        try:
+            if fields["version"] > VERSION:
+                raise RecordError(f"version {fields['version']} needs a newer Tilewright")
+            known = {field.name for field in dataclasses.fields(Machine)}
+            cache = fields.get("cache", {})
+            record = Record(
+                kernel=str(fields["kernel"]),
+                schedule={key: int(value) for key, value in fields["schedule"].items()},
+                machine=Machine(**{key: value for key, value in fields["machine"].items() if key in known}),
+                hardware=str(fields["hardware"]),
+                seconds=math.inf if fields["seconds"] is None else float(fields["seconds"]),
+                cache=CacheState(tuple(cache.get("weights", ())), int(cache.get("graph_bytes", 0))),
+                source=str(fields.get("source", "")),
+            )
+        except KeyError as error:
+            raise RecordError(f"the record has no field {error}") from None
+        except (TypeError, AttributeError) as error:
+            raise RecordError(f"not a record: {error}") from None
+        if not record.seconds > 0:
+            raise RecordError(f"seconds must be positive, not {record.seconds}")
+        return record
+
+
+def record_files(folder: Path) -> list[Path]:
+    return sorted(path for path in folder.rglob("*") if path.name.endswith(SUFFIXES))
+
+
+def read_records(path: Path) -> Iterator[Record]:
+    """From one file, compressed or not as its name says."""
+    codec, number = _CODECS.get(path.suffix, io), 0
+    with codec.open(path, "rt", encoding="utf-8-sig") as file:
+        try:
+            for number, line in enumerate(file, 1):  # noqa: B007
+                if line.strip():
+                    yield Record.from_json(json.loads(line))
+        except (ValueError, EOFError, lzma.LZMAError, gzip.BadGzipFile) as error:
+            raise RecordError(f"{path}, line {max(number, 1)}: {error}") from None
+
+
+def write_records(path: Path, records: Iterable[Record]) -> None:
+    content = "".join(
+        json.dumps(record.to_json(), separators=(",", ":")) + "\n" for record in records
+    ).encode()
+    replace_file(path, _CODECS[path.suffix].compress(content) if path.suffix in _CODECS else content)
+
+
+def replace_file(path: Path, content: bytes) -> None:
+    """A reader sees the old content or the new, never a part."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+        (partial := Path(folder) / "partial").write_bytes(content)
+        os.replace(partial, path)
