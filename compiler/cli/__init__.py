@@ -1,0 +1,69 @@
+"""The `tilewright` command. Each subcommand is a module here, which imports torch only once it runs."""
+
+from __future__ import annotations
+
+import importlib
+import importlib.util
+from collections.abc import Sequence
+from typing import Annotated
+
+import typer
+
+# Each module has `command`: a function, or a `typer.Typer` if it has subcommands of its own.
+COMMANDS = ("compile", "run", "bench", "explain", "sweep", "db", "train", "doctor")
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        typer.echo(f"tilewright {version('tilewright')}")
+        raise typer.Exit
+
+
+def _tilewright(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    """Compile PyTorch models into fast bundles, and see why they are fast.
+
+    \b
+    Examples:
+      tilewright compile sentence-transformers/all-MiniLM-L6-v2 -o minilm.tw
+      tilewright run minilm.tw tokens.npz -o embeddings.npz
+      tilewright bench model.py
+      tilewright explain model.py --html report.html
+
+    The exit code is 0, 1 after a failure, or 2 for wrong use.
+    """
+
+
+def application() -> typer.Typer:
+    # Help is plain text, because importing rich would double the time that it takes.
+    app = typer.Typer(
+        callback=_tilewright,
+        no_args_is_help=True,
+        add_completion=False,
+        rich_markup_mode=None,
+        pretty_exceptions_enable=False,
+        context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+    )
+    for name in COMMANDS:
+        if not importlib.util.find_spec(f"tilewright.cli.{name}"):
+            continue
+        command = importlib.import_module(f"tilewright.cli.{name}").command
+        if isinstance(command, typer.Typer):
+            app.add_typer(command, name=name)
+        else:
+            app.command(name)(command)
+    return app
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Returns the exit code."""
+    try:
+        application()(args=arguments, prog_name="tilewright")
+    except SystemExit as end:
+        return int(end.code or 0)
+    return 0

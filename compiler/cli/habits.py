@@ -1,0 +1,152 @@
+"""What every command shares: errors, exit codes, `--json` and progress."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import json
+import math
+import os
+import sys
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+if TYPE_CHECKING:
+    from rich.console import Console, RenderableType
+    from rich.progress import Progress
+    from rich.table import Table
+
+FAILURE, WRONG_USE = 1, 2
+
+JsonFlag = Annotated[bool, typer.Option("--json", help="Print only JSON on stdout.")]
+
+
+class WrongUse(ValueError):
+    """The command line is at fault, and not a file or the machine."""
+
+
+class Result:
+    """What a command prints: `data` under `--json`, and otherwise `shown`."""
+
+    def __init__(self, data: Any, *shown: RenderableType) -> None:
+        self.data, self.shown = data, shown
+
+
+def guarded(command: Callable[..., Result | None]) -> Callable[..., None]:
+    """Prints the command's result, or one message for its exception. Its `--json` parameter is `as_json`."""
+
+    @functools.wraps(command)
+    def run(**parameters: Any) -> None:
+        as_json = parameters.get("as_json", False)
+        try:
+            with _stdout_to_stderr() if as_json else contextlib.nullcontext():
+                result = command(**parameters)
+        except (typer.Exit, typer.BadParameter, BrokenPipeError):
+            raise
+        except (Exception, KeyboardInterrupt) as error:
+            if os.environ.get("TILEWRIGHT_TRACEBACK"):
+                raise
+            typer.echo(f"error: {describe(error)}", err=True)
+            if as_json:
+                typer.echo(json.dumps({"error": describe(error)}))
+            raise typer.Exit(WRONG_USE if _is_wrong_use(error) else FAILURE) from None
+        if result and as_json:
+            typer.echo(json.dumps(_finite(result.data), indent=2))
+        elif result:
+            output = console()
+            for item in result.shown:
+                output.print(item, soft_wrap=isinstance(item, str))
+
+    return run
+
+
+def describe(error: BaseException) -> str:
+    if isinstance(error, KeyboardInterrupt):
+        return "interrupted"
+    if isinstance(error, OSError) and error.strerror:
+        return f"{error.filename}: {error.strerror}" if error.filename else error.strerror
+    is_ours = type(error).__module__.startswith("tilewright")
+    speaks_for_itself = is_ours or isinstance(error, ValueError | RuntimeError | OSError)
+    return str(error) if speaks_for_itself and str(error) else f"{type(error).__name__}: {error}"
+
+
+def _is_wrong_use(error: BaseException) -> bool:
+    from tilewright.options import OptionError
+
+    return isinstance(error, WrongUse | OptionError)
+
+
+def _finite(data: Any) -> Any:
+    """JSON has no NaN and no infinity."""
+    if isinstance(data, dict):
+        return {key: _finite(value) for key, value in data.items()}
+    if isinstance(data, list | tuple):
+        return [_finite(value) for value in data]
+    return None if isinstance(data, float) and not math.isfinite(data) else data
+
+
+@contextlib.contextmanager
+def _stdout_to_stderr() -> Iterator[None]:
+    """A model's own code may print, also from C or from a child process."""
+    sys.stdout.flush()
+    saved = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            yield
+    finally:
+        sys.stdout.flush()
+        os.dup2(saved, 1)
+        os.close(saved)
+
+
+def console(stderr: bool = False) -> Console:
+    """Text is never read as markup, because shapes such as `[batch]` look like it."""
+    from rich.console import Console
+
+    is_terminal = (sys.stderr if stderr else sys.stdout).isatty()
+    return Console(
+        stderr=stderr, markup=False, highlight=False, emoji=False, width=None if is_terminal else 160
+    )
+
+
+def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
+    """A column whose heading starts with `>` is aligned to the right."""
+    from rich import box
+    from rich.table import Table
+
+    result = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
+    for heading in headings:
+        is_number = heading.startswith(">")
+        result.add_column(
+            heading.removeprefix(">"), justify="right" if is_number else "left", overflow="fold"
+        )
+    for row in rows:
+        result.add_row(*map(str, row))
+    return result
+
+
+@contextlib.contextmanager
+def stage(description: str) -> Iterator[None]:
+    """One step of long work: a spinner on a terminal, and a line on stderr in any case."""
+    from rich.text import Text
+
+    errors, start = console(stderr=True), time.perf_counter()
+    if not errors.is_terminal:
+        errors.print(f"{description} ...", soft_wrap=True)
+        yield
+        return
+    with errors.status(Text(description), refresh_per_second=4):
+        yield
+    errors.print(f"{description}: {time.perf_counter() - start:.1f} s", style="dim")
+
+
+def progress() -> Progress:
+    """Bars on stderr. They are drawn only at `update(..., refresh=True)`, so never during a timing."""
+    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+
+    columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn()
+    return Progress(*columns, TimeElapsedColumn(), console=console(stderr=True), auto_refresh=False)
