@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from tilewright.ir.dtypes import DType
+from tilewright.passes.gpus import Gpu, gpu_named
 
 
 @dataclass(frozen=True)
@@ -14,7 +15,12 @@ class Machine:
     vector_bytes: int
     registers: int  # vector registers per thread
     l1_bytes: int  # on a GPU, shared memory per block
-    l2_bytes: int
+    l2_bytes: int  # on a GPU, the part that one value can count on
+    gpu_target: str = ""  # such as "cuda:90"
+
+    @property
+    def gpu(self) -> Gpu:
+        return gpu_named(self.gpu_target)
 
     def lanes(self, dtype: DType) -> int:
         """Elements per vector. Narrow types are widened as they are loaded."""
@@ -36,5 +42,11 @@ class Machine:
         return 8192
 
 
-# Schedules for this machine are legal on every GPU that Triton supports.
-GPU = Machine(is_gpu=True, threads=128, vector_bytes=16, registers=255, l1_bytes=64 << 10, l2_bytes=4 << 20)
+def gpu_machine(target: str, cores: int | None = None) -> Machine:
+    gpu = gpu_named(target)
+    return Machine(
+        True, cores or gpu.cores, 16, gpu.registers_per_thread, gpu.shared_per_block, 4 << 20, target
+    )
+
+
+GPU = gpu_machine("cuda:90")  # what the interpreter stands in for
