@@ -19,6 +19,8 @@ from tilewright.runtime.engine import torch_dtype
 PERIOD = 65521  # random values repeat after this many: a prime, so that no two rows are alike
 TOLERANCES = {DType.f64: 1e-10, DType.f32: 1e-4, DType.f16: 2**-9, DType.bf16: 2**-6}
 
+Contents = dict[Tensor, torch.Tensor]
+
 
 class Fill(enum.Enum):
     """From the one that shows most faults to the one that most kernels accept."""
@@ -37,7 +39,7 @@ def can_fault(kernel: Kernel) -> bool:
     )
 
 
-def make_inputs(kernel: Kernel, fill: Fill, device: torch.device) -> dict[Tensor, torch.Tensor]:
+def make_inputs(kernel: Kernel, fill: Fill, device: torch.device) -> Contents:
     """Outputs are filled too, since a kernel may read them or write only a part. Symbols take their hints."""
     generator = torch.Generator().manual_seed(0)
     contents = {}

@@ -1,0 +1,76 @@
+"""What a kernel must compute, from the reference evaluator, and whether some output agrees with it."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+
+from tilewright.ir.dtypes import DType
+from tilewright.ir.evaluator import run_kernel
+from tilewright.ir.expr import Expr, Reduce, Tensor
+from tilewright.ir.index import Axis, Symbol, hint
+from tilewright.ir.node import rewriter
+from tilewright.ir.program import Kernel
+from tilewright.measure.inputs import Contents
+from tilewright.passes.measures import reductions_in
+from tilewright.passes.structure import structure_of
+
+MAX_POINTS = 1 << 18  # of one array in the evaluator
+TOLERANCES = {DType.f64: 1e-10, DType.f32: 1e-4, DType.f16: 2**-9, DType.bf16: 2**-6}
+TF32_TOLERANCE = 2**-8
+FLIPPED = 1e-3  # the share of integers that may differ where they are rounded from reduced floats
+
+
+def evaluate(kernel: Kernel, contents: Contents) -> Contents:
+    """The outputs, on the CPU. Those of a large kernel are computed only at points spread evenly over it."""
+    tensors = {t.name: value.to("cpu", copy=t in kernel.writes) for t, value in contents.items()}
+    run_kernel(_thinned(kernel), tensors, {x: x.hint for x in kernel.nodes if isinstance(x, Symbol)})
+    return {tensor: tensors[tensor.name] for tensor in kernel.writes}
+
+
+def _thinned(kernel: Kernel) -> Kernel:
+    structure, reductions = structure_of(kernel), reductions_in(*kernel.roots)
+    whole = structure.colliding.union(structure.scanned, *(reduction.axes for reduction in reductions))
+    counts = {axis: hint(axis.extent) for axis in kernel.axes if axis not in whole}
+
+    def size(axes: frozenset[Axis]) -> int:
+        return math.prod(counts.get(axis) or hint(axis.extent) for axis in axes)
+
+    for axes in _arrays(kernel, reductions):
+        while size(axes) > MAX_POINTS and (
+            long := [axis for axis in counts if axis in axes and counts[axis] > 2]
+        ):
+            longest = max(long, key=counts.__getitem__)
+            counts[longest] = counts[longest] // 2 + 1
+    # The first and the last position of each axis stay, since ragged edges are where faults hide.
+    spread = {
+        axis: Axis(axis.name, count) * (hint(axis.extent) - 1) // (count - 1)
+        for axis, count in counts.items()
+        if count < hint(axis.extent)
+    }
+    return kernel.map(rewriter(replace=spread)) if spread else kernel
+
+
+def _arrays(kernel: Kernel, reductions: list[Reduce]) -> list[frozenset[Axis]]:
+    """The axes of each array that the evaluator makes. It never holds the products of a sum of floats."""
+    products = {r.args[0] for r in reductions if r.kind == "sum" and r.dtype.is_float}
+    products = {node for node in products if getattr(node, "op", None) == "mul"}
+    values = [node.free for node in kernel.nodes if isinstance(node, Expr) and node not in products]
+    led = [reduction.free.union(reduction.axes) for reduction in reductions if reduction.leader]
+    return list(dict.fromkeys([frozenset(kernel.axes), *values, *led]))
+
+
+def agrees(kernel: Kernel, got: torch.Tensor, want: torch.Tensor) -> bool:
+    """Element by element, against the largest: a norm would hide one wrong value among millions."""
+    if torch.equal(got, want):
+        return True
+    if not want.is_floating_point():
+        may_flip = any(arg.dtype.is_float for r in reductions_in(*kernel.roots) for arg in r.args)
+        return may_flip and int(torch.count_nonzero(got != want)) <= FLIPPED * len(want)
+    # Another order of summation can flip a rounding, so the kernel's narrowest type decides.
+    tolerance = max(TOLERANCES.get(node.dtype, 0) for node in kernel.nodes if isinstance(node, Expr | Tensor))
+    if got.is_cuda and torch.backends.cuda.matmul.fp32_precision == "tf32":
+        tolerance = max(tolerance, TF32_TOLERANCE)
+    scale = want.nan_to_num(0, 0, 0).abs().max().item()
+    return torch.allclose(got, want, rtol=0, atol=tolerance * scale, equal_nan=True)

@@ -1,0 +1,134 @@
+"""One kernel on made-up inputs, in the state that the caches have when its graph runs."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import torch
+
+from tilewright.autotune.measure import Rejected
+from tilewright.costmodel.records import CacheState
+from tilewright.ir.expr import dense_tensor
+from tilewright.ir.index import Symbol, hint
+from tilewright.ir.program import Kernel
+from tilewright.measure.inputs import Contents, Fill, make_inputs
+from tilewright.measure.reference import agrees, evaluate
+from tilewright.measure.timing import seconds_of
+from tilewright.passes.canonical import Instance, Operand, tensors_of
+from tilewright.passes.measures import bytes_moved, loads_in, operations
+from tilewright.passes.plan import Launch, parts_of
+from tilewright.passes.scheduling import Scheduled
+from tilewright.runtime.engine import Engine, Runner, torch_dtype
+
+SAMPLE_WORK = 1 << 23  # operations and bytes for each thread; a call with less would mostly time Python
+MAX_REPEATS = 32
+MAX_COPIES = 128
+MAX_COPIED_BYTES = 256 << 20
+
+Load = Callable[[Sequence[Launch], Sequence[str], Sequence[Symbol]], Runner]
+
+
+class Loaded:
+    """A schedule's code, which is gone when this is. On a CPU a short kernel is repeated within one call."""
+
+    def __init__(
+        self, kernel: Kernel, scheduled: Scheduled, engine: Engine, load: Load | None = None
+    ) -> None:
+        self._kernel, self._tensors = kernel, tensors_of(kernel)
+        work = (operations(kernel) // 2 + bytes_moved(kernel) + 1) / engine.machine.threads
+        self.repeats = 1 if engine.machine.is_gpu else max(min(int(SAMPLE_WORK / work), MAX_REPEATS), 1)
+        symbols = [node for node in kernel.nodes if isinstance(node, Symbol)]
+        self._sizes = tuple(map(hint, symbols))
+        instances = [self._instance(number, symbols) for number in range(self.repeats)]
+        launches = [Launch((part,)) for instance in instances for part in parts_of(instance, scheduled)]
+        names = [x.memory.name for instance in instances for x in instance.operands.values()]
+        memory = {x.memory.name: x.memory for launch in launches for x in launch.parts[0].operands}
+        temporaries = [] if engine.joins_launches else [memory[name] for name in memory if name not in names]
+        self._temporaries = [
+            torch.empty(hint(t.numel), dtype=torch_dtype(t.dtype), device=engine.device) for t in temporaries
+        ]
+        external = names + [tensor.name for tensor in temporaries]
+        load = load or getattr(engine, "load_briefly", None) or engine.load
+        groups = [launches] if engine.joins_launches else [[launch] for launch in launches]
+        self._runners = [load(group, external, symbols) for group in groups]
+
+    def _instance(self, number: int, symbols: Sequence[Symbol]) -> Instance:
+        operands = {t: Operand(dense_tensor(f"{t.name}.{number}", t.dtype, t.shape)) for t in self._tensors}
+        return Instance(self._kernel, operands, {symbol: symbol for symbol in symbols}, ())
+
+    def arguments(self, repeats: Sequence[Contents]) -> list[torch.Tensor]:
+        return [contents[tensor] for contents in repeats for tensor in self._tensors] + self._temporaries
+
+    def run(self, arguments: Sequence[torch.Tensor]) -> None:
+        for runner in self._runners:
+            runner(arguments, self._sizes)
+
+
+class Workload:
+    def __init__(self, kernel: Kernel, cache: CacheState, engine: Engine) -> None:
+        self._kernel, self._engine = kernel, engine
+        contents, reference = _valid_inputs(kernel)
+        self._contents = {tensor: value.to(engine.device) for tensor, value in contents.items()}
+        self._expected = {tensor: value.to(engine.device) for tensor, value in reference.items()}
+        self._is_complete = False
+        self._outputs = {tensor: self._contents[tensor].clone() for tensor in kernel.writes}
+        self._updated = {load.tensor for load in loads_in(*kernel.roots)}.intersection(kernel.writes)
+        copies = [self._contents] if engine.machine.is_gpu else self._with_copied_weights(cache)
+        self._copies = itertools.cycle([copy | self._outputs for copy in copies])
+        self.bytes = sum({id(x): x.nbytes for copy in copies for x in copy.values()}.values())
+
+    def _with_copied_weights(self, cache: CacheState) -> list[Contents]:
+        """Between two uses of a weight, the whole graph's data passes through the caches.
+
+        Taking turns among copies of that total size leaves each as far away as it will be in the model.
+        """
+        weights = [tensor for tensor in self._kernel.reads if tensor.name in cache.weights]
+        size = sum(self._contents[tensor].nbytes for tensor in weights)
+        count = min(math.ceil(cache.graph_bytes / size), MAX_COPIED_BYTES // size, MAX_COPIES) if size else 1
+        if count <= 1:
+            return [self._contents]
+        copies = [dict(self._contents) for _ in range(count)]
+        for tensor in weights:
+            original = self._contents[tensor]
+            padded = -(-len(original) // 64) * 64  # each copy starts a cache line
+            block = self._engine.allocate_weight(count * padded, original.dtype)
+            rows = block.view(count, padded)[:, : len(original)].copy_(original)
+            for copy, row in zip(copies, rows, strict=True):
+                copy[tensor] = row
+        return copies
+
+    def is_right(self, loaded: Loaded) -> bool:
+        """Where the reference left points out, the first schedule that agrees with it fills them in."""
+        first = self._contents | {tensor: self._contents[tensor].clone() for tensor in self._outputs}
+        loaded.run(loaded.arguments([first] + [self._contents | self._outputs] * (loaded.repeats - 1)))
+        expected = self._expected
+        if not self._is_complete:
+            expected = {t: torch.where(x == self._contents[t], first[t], x) for t, x in expected.items()}
+        if not all(agrees(self._kernel, first[tensor], want) for tensor, want in expected.items()):
+            return False
+        self._expected, self._is_complete = expected, True
+        return True
+
+    def sample(self, loaded: Loaded) -> float:
+        """The seconds of one run."""
+        # Updated again and again, values would drift to denormals or infinity.
+        for tensor in self._updated:
+            self._outputs[tensor].copy_(self._contents[tensor])
+        arguments = loaded.arguments(list(itertools.islice(self._copies, loaded.repeats)))
+        return seconds_of(partial(loaded.run, arguments), self._engine.device) / loaded.repeats
+
+
+def _valid_inputs(kernel: Kernel) -> tuple[Contents, Contents]:
+    """With the reference's outputs for them."""
+    for fill in Fill:
+        contents = make_inputs(kernel, fill, torch.device("cpu"))
+        try:
+            outputs = evaluate(kernel, contents)
+        except (IndexError, RuntimeError):
+            continue
+        if not any(output.isnan().any() for output in outputs.values()):
+            return contents, outputs
+    raise Rejected("found no valid inputs")
