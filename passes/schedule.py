@@ -9,8 +9,12 @@ CPU:
     pack           1: copy the vector operand into panels even where it could be read in place
     unroll         of a contraction's innermost loop
     prefetch       1: fetch the next panel of a packed weight while this one is in use
+    order          numbers the orders in which tasks cover the axes; 0 is that of the result's memory
+    serial         how many of the last axes in that order are a loop inside each task
 GPU:
     warps, stages  Triton's num_warps and num_stages
+
+A knob's least value is its neutral one, which a schedule from before the knob existed stands for.
 """
 
 from __future__ import annotations
@@ -18,7 +22,7 @@ from __future__ import annotations
 import math
 import random
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 from tilewright.ir.expr import Expr, Reduce
@@ -43,13 +47,18 @@ class Space:
     default: Schedule  # from rules of thumb, with no measurement
     fits: Callable[[Schedule], bool]  # the limits that tie several choices together
 
+    def complete(self, schedule: Schedule) -> Schedule:
+        """With the neutral value of each knob that the schedule does not name."""
+        return {key: values[0] for key, values in self.choices.items()} | dict(schedule)
+
     def is_legal(self, schedule: Schedule) -> bool:
-        declared = schedule.keys() == self.choices.keys()
-        return (
-            declared
-            and all(schedule[key] in values for key, values in self.choices.items())
-            and self.fits(schedule)
-        )
+        declared = all(value in self.choices.get(key, ()) for key, value in schedule.items())
+        return declared and self.fits(self.complete(schedule))
+
+    def with_knobs(self, choices: Mapping[str, tuple[int, ...]]) -> Space:
+        """A wider space, whose default has the new knobs at their neutral values."""
+        wider = replace(self, choices={**self.choices, **choices})
+        return replace(wider, default=wider.complete(self.default))
 
     def sample(self, rng: random.Random) -> Schedule:
         """A random legal schedule. One that does not fit moves toward the default until it does."""

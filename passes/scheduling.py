@@ -9,6 +9,7 @@ from tilewright.ir.program import Kernel
 from tilewright.ir.tile import TileProgram
 from tilewright.passes.cpu_space import cpu_space
 from tilewright.passes.gpu_space import gpu_space
+from tilewright.passes.grid import arrange_grid, grid_choices
 from tilewright.passes.machine import Machine
 from tilewright.passes.nesting import nest
 from tilewright.passes.schedule import Schedule, Space, block_key
@@ -18,7 +19,9 @@ from tilewright.passes.tiling import tile
 
 @lru_cache(maxsize=1 << 10)
 def space_of(kernel: Kernel, machine: Machine) -> Space:
-    return (gpu_space if machine.is_gpu else cpu_space)(kernel, machine)
+    if machine.is_gpu:
+        return gpu_space(kernel, machine)
+    return cpu_space(kernel, machine).with_knobs(grid_choices(kernel))
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,8 @@ class Scheduled:
 
 
 def apply_schedule(kernel: Kernel, schedule: Schedule, machine: Machine) -> Scheduled:
+    space = space_of(kernel, machine)
+    schedule = space.complete(schedule)
     kernels: tuple[Kernel, ...] = (kernel,)
     if schedule.get("split", 1) == 1:
         programs = [tile(kernel, schedule, parallel_scatter=machine.is_gpu)]
@@ -45,5 +50,6 @@ def apply_schedule(kernel: Kernel, schedule: Schedule, machine: Machine) -> Sche
     if machine.is_gpu:
         return Scheduled(schedule, tuple(programs), kernels)
     vector = schedule.get("vector", -1)
-    preferred = space_of(kernel, machine).axes[vector].name if vector >= 0 else None
+    preferred = space.axes[vector].name if vector >= 0 else None
+    programs[0] = arrange_grid(programs[0], kernel, schedule)
     return Scheduled(schedule, tuple(nest(p, machine, schedule, preferred) for p in programs), kernels)
