@@ -1,0 +1,85 @@
+"""Boosted trees as arrays that NumPy evaluates, so that predicting needs neither XGBoost nor its threads."""
+
+from __future__ import annotations
+
+import io
+import zipfile
+import zlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeAlias
+
+import numpy as np
+
+from tilewright.costmodel.records import replace_file
+
+VERSION = 1
+
+# For each feature, its value in every row, or one value for all rows.
+Columns: TypeAlias = Mapping[str, np.ndarray | float]
+
+
+class ModelError(ValueError):
+    """A file does not hold a model that this release can read."""
+
+
+def matrix_of(columns: Columns, names: tuple[str, ...]) -> np.ndarray:
+    """A row for each feature. One that is absent is NaN."""
+    matrix = np.empty((len(names), max(map(np.size, columns.values()))), dtype=np.float32)
+    for row, name in zip(matrix, names, strict=True):
+        row[:] = columns.get(name, np.nan)
+    return matrix
+
+
+@dataclass(frozen=True, eq=False)
+class Forest:
+    """Full trees of one depth, in heap order: the children of node i are 2i + 1 and 2i + 2."""
+
+    names: tuple[str, ...]
+    features: np.ndarray  # [tree, node]: a place in `names`
+    thresholds: np.ndarray  # [tree, node]: a value that is at least this goes right, and NaN goes left
+    leaves: np.ndarray  # [tree, leaf]
+
+    def predict(self, columns: Columns) -> np.ndarray:
+        """The sum of the trees, for each row."""
+        matrix = matrix_of(columns, self.names)
+        (trees, nodes), count = self.features.shape, matrix.shape[1]
+        roots, rows = np.arange(trees)[:, None] * nodes, np.arange(count)
+        starts = self.features.astype(np.intp) * count
+        # A node is counted from the first of all trees, so that each step is a few lookups in flat arrays.
+        at = roots.repeat(count, axis=1)
+        for _ in range(nodes.bit_length()):
+            goes_right = matrix.take(starts.take(at) + rows) >= self.thresholds.take(at)
+            at *= 2
+            at += 1 - roots
+            at += goes_right
+        return self.leaves.take(at + np.arange(trees)[:, None] - nodes).sum(axis=0, dtype=np.float64)
+
+
+def save_forests(path: Path, forests: Mapping[str, Forest]) -> None:
+    arrays = {
+        f"{name}.{field}": np.asarray(value)
+        for name, forest in forests.items()
+        for field, value in vars(forest).items()
+    }
+    content = io.BytesIO()
+    np.savez_compressed(content, version=VERSION, **arrays)  # type: ignore[arg-type]
+    replace_file(path, content.getvalue())
+
+
+def load_forests(path: Path) -> dict[str, Forest]:
+    try:
+        with np.load(path) as file:
+            if file["version"] != VERSION:
+                raise ValueError(f"it has version {file['version']}, and this release reads {VERSION}")
+            names = [key.removesuffix(".names") for key in file if key.endswith(".names")]
+            return {
+                name: Forest(
+                    tuple(file[f"{name}.names"].tolist()),
+                    *(file[f"{name}.{field}"] for field in ("features", "thresholds", "leaves")),
+                )
+                for name in names
+            }
+    except (OSError, ValueError, KeyError, EOFError, TypeError, zipfile.BadZipFile, zlib.error) as error:
+        raise ModelError(f"{path} is not a usable cost model: {error}") from None
