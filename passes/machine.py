@@ -17,6 +17,9 @@ class Machine:
     l1_bytes: int  # on a GPU, shared memory per block
     l2_bytes: int  # on a GPU, the part that one value can count on
     gpu_target: str = ""  # such as "cuda:90"
+    byte_dots: int = 0  # byte products that one CPU instruction adds up: 4, 2, or 0 for none
+    bf16_dots: bool = False  # a CPU instruction multiplies pairs of bf16
+    batch_invariant: bool = False
 
     @property
     def gpu(self) -> Gpu:
