@@ -4,7 +4,7 @@ BIN := .venv/bin
 READY := .venv/.ready
 TYPED := build/typed/tilewright
 
-.PHONY: demo test lint op-db fuzz bench setup clean
+.PHONY: demo test lint op-db fuzz bench gpu-audit gpu-day setup clean
 
 demo: $(READY)
 	$(BIN)/python examples/demo.py $(ARGS)
@@ -28,6 +28,13 @@ fuzz: $(READY)
 
 bench: $(READY)
 	$(BIN)/python benchmarks/run.py $(ARGS)
+
+gpu-audit: $(READY)
+	$(BIN)/python benchmarks/gpu/audit.py $(ARGS)
+
+# It needs no network, so it runs on the machine's own Python.
+gpu-day:
+	$(PYTHON) benchmarks/gpu/day.py $(ARGS)
 
 setup: $(READY)
 

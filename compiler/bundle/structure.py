@@ -1,0 +1,142 @@
+"""How tensors nest in a model's arguments and results, as JSON.
+
+A structure is one of `{"leaf": position}`, `{"value": constant}`, and
+`{"kind": "tuple" | "list" | "dict" | "namedtuple" | "record", "items": [[key, structure], ...], "name": ...}`.
+"""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cache
+from typing import Any
+
+from torch.utils import _pytree as pytree
+
+Structure = dict[str, Any]
+
+MAX_DEPTH = 32
+PLAIN = (type(None), bool, int, float, str)
+
+
+class Record(collections.OrderedDict):
+    """Stands for a dataclass or a Hugging Face output: fields by attribute, by key and by position."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in self:
+            raise AttributeError(f"the result has no field {name!r}; it has {', '.join(map(str, self))}")
+        return self[name]
+
+    def __getitem__(self, key: Any) -> Any:
+        return self.to_tuple()[key] if isinstance(key, int | slice) else super().__getitem__(key)
+
+    def to_tuple(self) -> tuple[Any, ...]:
+        return tuple(self.values())
+
+
+pytree.register_pytree_node(
+    Record,
+    lambda record: (list(record.values()), list(record)),
+    lambda values, keys: Record(zip(keys, values, strict=True)),
+    serialized_type_name="tilewright.Record",
+)
+
+
+def contents(value: Any) -> tuple[str, list[tuple[Any, Any]]] | None:
+    """The kind and the items of a container."""
+    if isinstance(value, Mapping):
+        is_record = isinstance(value, Record) or dataclasses.is_dataclass(value)
+        return "record" if is_record else "dict", list(value.items())
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return "record", [(field.name, getattr(value, field.name)) for field in dataclasses.fields(value)]
+    if isinstance(value, tuple) and hasattr(value, "__match_args__"):
+        return "namedtuple", list(zip(value.__match_args__, value, strict=True))
+    if isinstance(value, tuple | list):
+        return "tuple" if isinstance(value, tuple) else "list", list(enumerate(value))
+    return None
+
+
+def flatten(value: Any, is_leaf: Callable[[Any], bool], name: str = "") -> tuple[Structure, dict[str, Any]]:
+    """With the leaves by their dotted paths."""
+    leaves: dict[str, Any] = {}
+
+    def visit(item: Any, path: str, depth: int) -> Structure:
+        if depth > MAX_DEPTH:
+            raise ValueError(f"{name or 'a value'} is nested more than {MAX_DEPTH} deep")
+        if is_leaf(item):
+            while path in leaves:
+                path += "_"
+            leaves[path] = item
+            return {"leaf": len(leaves) - 1}
+        if isinstance(item, PLAIN):
+            return {"value": item}
+        found = contents(item)
+        if found is None or not all(isinstance(key, PLAIN) for key, _ in found[1]):
+            raise ValueError(
+                f"{path or 'the value'} is a {type(item).__name__}, but a bundle takes and returns only tensors,"
+                " numbers, strings and None, in tuples, lists, dicts and dataclasses"
+            )
+        items = [[key, visit(part, _joined(path, key), depth + 1)] for key, part in found[1]]
+        return {"kind": found[0], "name": type(item).__name__, "items": items}
+
+    return visit(value, name, 0), leaves
+
+
+def _joined(path: str, key: Any) -> str:
+    return f"{path}.{key}" if path else str(key)
+
+
+def unflatten(structure: Structure, leaves: Sequence[Any]) -> Any:
+    if "leaf" in structure:
+        return leaves[structure["leaf"]]
+    if "value" in structure:
+        return structure["value"]
+    items = {key: unflatten(part, leaves) for key, part in structure["items"]}
+    match structure["kind"]:
+        case "tuple":
+            return tuple(items.values())
+        case "list":
+            return list(items.values())
+        case "namedtuple":
+            return _namedtuple(structure["name"], tuple(items))(*items.values())
+        case "record":
+            return Record(items)
+    return items
+
+
+@cache
+def _namedtuple(name: str, fields: tuple[str, ...]) -> Any:
+    return collections.namedtuple(name, fields)
+
+
+def match(structure: Structure, value: Any, path: str) -> Iterator[tuple[int, Any]]:
+    """Each leaf of an argument with its position. Raises `ValueError` if the argument is built otherwise."""
+    if "leaf" in structure:
+        yield structure["leaf"], value
+    elif "value" in structure:
+        if not isinstance(value, PLAIN) or value != structure["value"]:
+            shown = repr(value) if isinstance(value, PLAIN) else f"a {type(value).__name__}"
+            raise ValueError(f"{path} must be {structure['value']!r}, as it was when compiled, not {shown}")
+    else:
+        _, items = contents(value) or (None, [])
+        wanted = dict(structure["items"])
+        if structure["kind"] == "namedtuple" and type(value) is tuple and len(value) == len(wanted):
+            items = list(zip(wanted, value, strict=True))
+        if wanted.keys() != dict(items).keys():
+            is_sequence = structure["kind"] in ("tuple", "list")
+            shape = f"of {len(wanted)} items" if is_sequence else f"with {', '.join(map(str, wanted))}"
+            raise ValueError(f"{path} must be a {structure['name']} {shape}")
+        for key, item in items:
+            yield from match(wanted[key], item, _joined(path, key))
+
+
+def map_leaves(value: Any, change: Callable[[str, Any], Any], path: str = "") -> Any:
+    """A copy with containers of the same types. `change` takes each path, and whatever is no container."""
+    found = contents(value)
+    if found is None:
+        return change(path, value)
+    items = {key: map_leaves(item, change, _joined(path, key)) for key, item in found[1]}
+    if dataclasses.is_dataclass(value) or hasattr(value, "_fields"):
+        return type(value)(**items)
+    return type(value)(items if isinstance(value, Mapping) else items.values())
