@@ -42,7 +42,10 @@ def fit_forest(
     booster = xgboost.train(settings, data, trees, obj=gradients)
     fitted = json.loads(booster.save_raw("json"))["learner"]["gradient_booster"]["model"]["trees"]
     filled = [_filled(tree, settings["max_depth"]) for tree in fitted]
-    return Forest(names, *map(np.stack, zip(*filled, strict=True)))
+    features, thresholds, leaves = map(np.stack, zip(*filled, strict=True))
+    return Forest(
+        names, features, thresholds, leaves, np.stack([matrix.min(axis=1), matrix.max(axis=1)], axis=1)
+    )
 
 
 def _filled(tree: dict[str, Any], depth: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

@@ -40,6 +40,11 @@ class Forest:
     features: np.ndarray  # [tree, node]: a place in `names`
     thresholds: np.ndarray  # [tree, node]: a value that is at least this goes right, and NaN goes left
     leaves: np.ndarray  # [tree, leaf]
+    ranges: np.ndarray  # [feature, 2]: the least and the greatest value that it was fitted on
+
+    def has_seen(self, name: str, value: float) -> bool:
+        least, greatest = self.ranges[self.names.index(name)]
+        return bool(least <= value <= greatest)
 
     def predict(self, columns: Columns) -> np.ndarray:
         """The sum of the trees, for each row."""
@@ -77,7 +82,7 @@ def load_forests(path: Path) -> dict[str, Forest]:
             return {
                 name: Forest(
                     tuple(file[f"{name}.names"].tolist()),
-                    *(file[f"{name}.{field}"] for field in ("features", "thresholds", "leaves")),
+                    *(file[f"{name}.{field}"] for field in ("features", "thresholds", "leaves", "ranges")),
                 )
                 for name in names
             }
