@@ -19,6 +19,7 @@ import tilewright.autotune
 import tilewright.costmodel
 import tilewright.ir
 import tilewright.passes
+from tilewright.passes import registry
 
 T = TypeVar("T")
 
@@ -75,6 +76,9 @@ class Cache:
     def __init__(self) -> None:
         self.folder = cache_folder() / "compiled"
         self.limit = _limit_bytes()
+        steering = registry.steered.get()
+        self._bypassed = bool(steering.dump or steering.schedule)
+        self._software = software_digest() + registry.digest()
 
     def remember(self, key: Sequence[str], compute: Callable[[], T]) -> T:
         """The first part of the key names the kind of entry."""
@@ -84,6 +88,8 @@ class Cache:
 
     def lookup(self, key: Sequence[str]) -> Any:
         """None if the entry is missing or damaged."""
+        if self._bypassed:
+            return None
         path = self._path(key)
         with contextlib.suppress(OSError):
             stored = path.read_bytes()
@@ -94,6 +100,8 @@ class Cache:
         return None
 
     def store(self, key: Sequence[str], value: object) -> None:
+        if self._bypassed:
+            return
         try:
             content = pickle.dumps(value)
             write_atomically(self._path(key), hashlib.sha256(content).digest() + content)
@@ -102,7 +110,7 @@ class Cache:
             log.info("not cached: %s", error)
 
     def _path(self, key: Sequence[str]) -> Path:
-        digest = hashlib.sha256("\0".join((software_digest(), *key)).encode(errors="backslashreplace"))
+        digest = hashlib.sha256("\0".join((self._software, *key)).encode(errors="backslashreplace"))
         return self.folder / f"{digest.hexdigest()[:40]}.{key[0]}"
 
     def note_written(self, size: int) -> None:

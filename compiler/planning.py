@@ -2,27 +2,71 @@
 
 from __future__ import annotations
 
-from tilewright.cache import Cache
+import logging
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+
+from tilewright.cache import Cache, cache_folder
+from tilewright.costmodel.predict import Model, load_model
+from tilewright.costmodel.records import HOT, CacheState, cache_states
 from tilewright.ir.printer import to_text
 from tilewright.ir.program import Kernel
 from tilewright.options import Options
 from tilewright.passes.blame import blaming
+from tilewright.passes.canonical import Instance
+from tilewright.passes.machine import Machine
 from tilewright.passes.pipeline import Optimised
 from tilewright.passes.plan import Plan, make_plan
+from tilewright.passes.ranges import Key, for_range, ranges_of
+from tilewright.passes.registry import steered
+from tilewright.passes.schedule import Schedule
 from tilewright.passes.scheduling import Scheduled, apply_schedule, space_of
+from tilewright.passes.vendor import VENDOR, has_vendor
 from tilewright.runtime.engine import Engine
+from tilewright.runtime.ranged import Run, by_range
 from tilewright.tuning import tuned_schedules
 
+log = logging.getLogger("tilewright")
 
-def plan_kernels(optimised: Optimised, engine: Engine, options: Options) -> Plan:
+
+def _model() -> Model:
+    return load_model(cache_folder() / "cost-model.npz")
+
+
+def predicted_schedule(
+    kernel: Kernel, machine: Machine, options: Options, state: CacheState = HOT
+) -> Schedule:
+    """With no timings, a GPU keeps the vendor's kernel. On a CPU ours are level with it or better."""
+    if machine.is_gpu and options.library and options.target != "interpreter" and has_vendor(kernel):
+        return VENDOR
+    return _model().best(kernel, machine, state)
+
+
+def plan_kernels(
+    optimised: Optimised, engine: Engine, options: Options, given: Mapping[Kernel, Schedule] | None = None
+) -> Plan:
+    """A kernel takes the schedule that it is given, or else its measured winner, or else the predicted one."""
     cache, machine = Cache(), engine.machine
-    tuned = tuned_schedules(optimised, engine, options)
+    known = {**tuned_schedules(optimised, engine, options), **(given or {})}
+    states = cache_states([step for step in optimised.steps if isinstance(step, Instance)])
+
+    def is_legal(kernel: Kernel, schedule: Schedule) -> bool:
+        if schedule == VENDOR:
+            return options.library and has_vendor(kernel)
+        return space_of(kernel, machine).is_legal(schedule)
+
+    def schedule_of(kernel: Kernel) -> Schedule:
+        if kernel not in states:  # it runs once, on frozen weights
+            return space_of(kernel, machine).default
+        if kernel in known and is_legal(kernel, known[kernel]):
+            return _steer(kernel, known[kernel], machine)
+        return _steer(kernel, predicted_schedule(kernel, machine, options, states[kernel]), machine)
 
     def scheduled(kernel: Kernel) -> Scheduled:
-        winner = tuned.get(kernel)
+        choice = (known.get(kernel), states.get(kernel), options.library, options.target, _model().digest)
         return cache.remember(
-            ("tiles", engine.identity, repr(winner), to_text(kernel)),
-            lambda: apply_schedule(kernel, winner or space_of(kernel, machine).default, machine),
+            ("tiles", engine.identity, repr(choice), to_text(kernel)),
+            lambda: apply_schedule(kernel, schedule_of(kernel), machine),
         )
 
     chosen: dict[Kernel, Scheduled] = {}
@@ -31,3 +75,44 @@ def plan_kernels(optimised: Optimised, engine: Engine, options: Options) -> Plan
             with blaming(instance.name, instance.origins):
                 chosen[instance.kernel] = scheduled(instance.kernel)
     return make_plan(optimised, chosen)
+
+
+def _steer(kernel: Kernel, schedule: Schedule, machine: Machine) -> Schedule:
+    """With those of the knobs that the user has set which the kernel can take."""
+    steering = steered.get()
+    if not steering.schedule:
+        return schedule
+    if steering.schedule.get("library") == 1 and has_vendor(kernel):
+        steering.accepted.add("library")
+        return VENDOR
+    space = space_of(kernel, machine)
+    knobs = {knob: value for knob, value in steering.schedule.items() if value in space.choices.get(knob, ())}
+    if steering.schedule.get("library") == 0:
+        steering.accepted.add("library")
+    for start in (schedule, space.default):
+        if start != VENDOR and space.is_legal(wanted := {**start, **knobs}):
+            steering.accepted.update(knobs)
+            return wanted
+    return schedule
+
+
+def plan_range(optimised: Optimised, key: Key, engine: Engine, options: Options) -> Plan:
+    """Nothing is measured: the budget was spent on the range of the example inputs."""
+    return plan_kernels(for_range(optimised, key), engine, replace(options, tune="predict"))
+
+
+def run_by_range(
+    optimised: Optimised, plan: Plan, engine: Engine, options: Options, load: Callable[[Plan], Run]
+) -> Run:
+    """Runs `plan`, and for symbolic sizes in another range a plan that is compiled when it is first needed."""
+
+    def build(key: Key) -> Run | None:
+        try:
+            return load(plan_range(optimised, key, engine, options))
+        except Exception:
+            if options.strict:
+                raise
+            log.warning("a range of sizes failed to compile, and keeps the first schedules", exc_info=True)
+            return None
+
+    return by_range(ranges_of(optimised), load(plan), build)

@@ -17,7 +17,7 @@ MOST_REORDERED = 3
 
 
 @lru_cache(maxsize=1 << 10)
-def _orders(kernel: Kernel) -> tuple[tuple[Axis, ...], ...]:
+def grid_orders(kernel: Kernel) -> tuple[tuple[Axis, ...], ...]:
     """Of the axes that tasks can divide. The longest few change places; the first order is that of memory."""
     structure = structure_of(kernel)
     stepwise = structure.inner | structure.colliding | structure.scanned
@@ -30,7 +30,7 @@ def _orders(kernel: Kernel) -> tuple[tuple[Axis, ...], ...]:
 
 def grid_choices(kernel: Kernel) -> dict[str, tuple[int, ...]]:
     """Only a contraction gains from a loop inside the task, by staging an operand once for all its blocks."""
-    orders = _orders(kernel)
+    orders = grid_orders(kernel)
     most_serial = min(len(orders[0]), MOST_REORDERED) if structure_of(kernel).contractions else 1
     counts = {"order": len(orders), "serial": most_serial}
     return {knob: tuple(range(count)) for knob, count in counts.items() if count > 1}
@@ -38,7 +38,7 @@ def grid_choices(kernel: Kernel) -> dict[str, tuple[int, ...]]:
 
 def grid_axes(kernel: Kernel, schedule: Schedule) -> tuple[list[Axis], list[Axis]]:
     """The axes whose blocks are tasks, then those whose blocks are a loop in each task. Both outermost first."""
-    order = _orders(kernel)[schedule.get("order", 0)]
+    order = grid_orders(kernel)[schedule.get("order", 0)]
     divided = [axis for axis in order if bounds(axis.extent)[1] > schedule[block_key(axis)]]
     parallel = max(len(divided) - schedule.get("serial", 0), 1)
     return divided[:parallel], divided[parallel:]

@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from functools import cache, partial
 
 from tilewright.ir.expr import Tensor
 from tilewright.ir.index import Symbol
-from tilewright.ir.program import Argument, Call, Opaque, Program
+from tilewright.ir.program import Argument, Call, Kernel, Opaque, Program
 from tilewright.passes.axes import merge_axes
 from tilewright.passes.blame import blaming
 from tilewright.passes.canonical import Instance, canonicalise
 from tilewright.passes.freeze import Freezer, static_tensors
 from tilewright.passes.fusion import fuse
+from tilewright.passes.gpu_axes import merge_sides
 from tilewright.passes.inplace import isolate_scatters, share_memory
 from tilewright.passes.launches import written_box
 from tilewright.passes.layout import Layouts
 from tilewright.passes.machine import Machine
+from tilewright.passes.registry import dump, registered, run_registered, steered
 from tilewright.passes.simplify import simplify
 
 
@@ -36,31 +40,145 @@ class Optimised:
         return [step for step in (*self.prepare, *self.steps) if isinstance(step, Instance)]
 
 
+@dataclass
+class _Graph:
+    """What the passes work on: first the program, and from fusion on its kernels."""
+
+    program: Program
+    machine: Machine
+    frozen: frozenset[Tensor]
+    static: frozenset[Tensor] = frozenset()
+    steps: list[Kernel | Call] = field(default_factory=list)
+    prepare: list[Kernel] = field(default_factory=list)
+    reasons: dict[Tensor, str] = field(default_factory=dict)
+    owners: dict[Tensor, Tensor] = field(default_factory=dict)
+    unflattened: list[Kernel | Call] = field(default_factory=list)  # the steps before layout
+
+    def each(self, steps: list, rewrite: Callable[[Kernel], Kernel]) -> None:
+        for position, step in enumerate(steps):
+            if isinstance(step, Kernel):
+                with blaming(step.writes[0].name, step.origins):
+                    steps[position] = rewrite(step)
+
+
+def _simplify(graph: _Graph) -> None:
+    graph.program = simplify(graph.program)
+
+
+def _isolate_scatters(graph: _Graph) -> None:
+    graph.program = isolate_scatters(run_registered("program", graph.program))
+    graph.static = static_tensors(graph.program, graph.frozen)
+
+
+def _fuse(graph: _Graph) -> None:
+    fused = fuse(graph.program, graph.machine, graph.static)
+    graph.steps, graph.reasons = list(fused.steps), fused.reasons
+
+
+def _fuse_nothing(graph: _Graph) -> None:
+    steps = [step for step in graph.program.steps if isinstance(step, Call) or step.tensor.numel != 0]
+    graph.steps = [step if isinstance(step, Call) else Kernel((step,)) for step in steps]
+    graph.reasons = {tensor: "fusion is disabled" for step in steps for tensor in step.writes}
+
+
+def _share_memory(graph: _Graph) -> None:
+    graph.steps, graph.owners = share_memory(graph.program, graph.steps)
+
+
+def _lay_out(graph: _Graph) -> None:
+    """Kernels on frozen tensors alone move to `prepare`."""
+    flat, steps = list(graph.steps), graph.steps
+    graph.each(flat, Layouts(graph.owners, graph.static).flatten)
+    graph.steps = []
+    for before, after in zip(steps, flat, strict=True):
+        if isinstance(after, Kernel) and graph.static.issuperset(before.writes):
+            graph.prepare.append(after)
+        else:
+            graph.steps.append(after)
+            graph.unflattened.append(before)
+
+
+def _lay_out_as_eager(graph: _Graph) -> None:
+    graph.owners = {tensor: tensor for step in graph.steps for tensor in step.writes} | graph.owners
+    _lay_out(graph)
+
+
+def _merge_axes(graph: _Graph) -> None:
+    static = {tensor.name for tensor in graph.static}
+    graph.each(graph.steps, lambda k: merge_axes(k, frozenset(t for t in k.reads if t.name in static)))
+
+
+def _freeze(graph: _Graph) -> None:
+    freezer = Freezer(graph.static, graph.machine)
+    graph.each(graph.steps, freezer.freeze)
+    graph.prepare += freezer.prepare
+    graph.each(graph.prepare, lambda kernel: merge_axes(kernel, frozenset()))
+
+
+def _merge_sides(graph: _Graph) -> None:
+    for steps in (graph.prepare, graph.steps) if graph.machine.is_gpu else ():
+        graph.each(steps, merge_sides)
+
+
+def _skip(graph: _Graph) -> None:
+    pass
+
+
+@dataclass(frozen=True)
+class _Pass:
+    name: str
+    run: Callable[[_Graph], None]
+    disabled: Callable[[_Graph], None] | None = _skip  # what runs in its place; None if it is needed
+
+
+PASSES = (
+    _Pass("simplify", _simplify),
+    _Pass("isolate_scatters", _isolate_scatters, None),
+    _Pass("fuse", _fuse, _fuse_nothing),
+    _Pass("share_memory", _share_memory, None),
+    _Pass("layout", _lay_out, _lay_out_as_eager),
+    _Pass("merge_axes", _merge_axes),
+    _Pass("freeze", _freeze),
+    _Pass("merge_sides", _merge_sides, None),
+)
+# "join_launches" runs in `make_plan`, and "tile" and "nest" in `apply_schedule`.
+OWN_NAMES = ("capture", *(x.name for x in PASSES), "canonicalise", "tile", "nest", "join_launches")
+
+
+def pass_names() -> list[str]:
+    """Of the passes that can be disabled."""
+    return [*(x.name for x in PASSES if x.disabled), "join_launches", *registered("pass")]
+
+
 def optimise(program: Program, machine: Machine, frozen: frozenset[Tensor] = frozenset()) -> Optimised:
-    program = isolate_scatters(simplify(program))
-    static = static_tensors(program, frozen)
-    fused = fuse(program, machine, static)
-    ordered, owners = share_memory(program, fused.steps)
-    layouts, freezer = Layouts(owners, static), Freezer(static, machine)
-    steps: list[Instance | Call] = []
-    for step in ordered:
-        if isinstance(step, Call):
-            steps.append(step)
+    graph = _Graph(program, machine, frozen)
+    dump("capture", program)
+    for step in PASSES:
+        if step.disabled and step.name in steered.get().disabled:
+            step.disabled(graph)
+            continue
+        step.run(graph)
+        kernels: list[object] = [x for x in (*graph.prepare, *graph.steps) if isinstance(x, Kernel)]
+        dump(step.name, *(kernels or [graph.program]))
+    optimised = Optimised(
+        inputs=graph.program.inputs,
+        prepare=tuple(map(canonicalise, graph.prepare)),
+        steps=tuple(_instances(graph)),
+        outputs=graph.program.outputs,
+        most_operands=machine.most_operands,
+        visible={tensor.name: graph.owners[tensor] for tensor in graph.program.visible},
+        reasons={graph.owners.get(tensor, tensor).name: reason for tensor, reason in graph.reasons.items()},
+    )
+    dump("canonicalise", *dict.fromkeys(instance.kernel for instance in optimised.instances))
+    return optimised
+
+
+def _instances(graph: _Graph) -> Iterator[Instance | Call]:
+    extended = cache(partial(run_registered, "kernel"))
+    for step, unflattened in zip(graph.steps, graph.unflattened, strict=True):
+        if isinstance(step, Call) or isinstance(unflattened, Call):
+            yield step  # type: ignore[misc]
             continue
         with blaming(step.writes[0].name, step.origins):
-            kernel = layouts.flatten(step)
-            if all(map(freezer.is_static, kernel.writes)):
-                freezer.prepare.append(kernel)
-            else:
-                repackable = frozenset(filter(freezer.is_static, kernel.reads))
-                instance = canonicalise(freezer.freeze(merge_axes(kernel, repackable)))
-                steps.append(replace(instance, box=written_box(step)))
-    return Optimised(
-        inputs=program.inputs,
-        prepare=tuple(canonicalise(merge_axes(kernel, frozenset())) for kernel in freezer.prepare),
-        steps=tuple(steps),
-        outputs=program.outputs,
-        most_operands=machine.most_operands,
-        visible={tensor.name: owners[tensor] for tensor in program.visible},
-        reasons={owners.get(tensor, tensor).name: reason for tensor, reason in fused.reasons.items()},
-    )
+            instance = canonicalise(step)
+            yield replace(instance, kernel=extended(instance.kernel), box=written_box(unflattened))

@@ -2,21 +2,24 @@
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
 from functools import cached_property
+from typing import TYPE_CHECKING, Any
 
-from tilewright.ir.expr import Tensor
+from tilewright.ir.expr import Tensor, dense_tensor
 from tilewright.ir.index import Symbol
-from tilewright.ir.node import substitute
-from tilewright.ir.program import Argument, Call, Kernel, Opaque, Origin
+from tilewright.ir.node import rewriter
+from tilewright.ir.program import Argument, Call, Kernel, Opaque, Origin, View
 from tilewright.ir.tile import TileProgram
 from tilewright.passes.canonical import Instance, Operand
 from tilewright.passes.launches import Group, join
-from tilewright.passes.pipeline import Optimised
-from tilewright.passes.schedule import Schedule
-from tilewright.passes.scheduling import Scheduled
+from tilewright.passes.registry import steered
+
+if TYPE_CHECKING:  # running a plan needs none of the passes
+    from tilewright.passes.pipeline import Optimised
+    from tilewright.passes.schedule import Schedule
+    from tilewright.passes.scheduling import Scheduled
 
 
 @dataclass(frozen=True)
@@ -50,11 +53,18 @@ class Launch:
 
 
 @dataclass(frozen=True)
+class VendorCall(Call):
+    """A vendor's GEMM, convolution or attention, chosen in place of code of ours. It works on flat buffers."""
+
+    kernel: Kernel = field(default=Kernel(()), compare=False)  # what it computes, with its neighbours
+
+
+@dataclass(frozen=True)
 class Plan:
     """Memory goes by name. A name with no entry in `visible` is a flat buffer that torch never sees."""
 
     inputs: tuple[Tensor | Opaque | Symbol, ...]
-    prepare: tuple[tuple[Launch, ...], ...]  # for each kernel on frozen weights, its launches
+    prepare: tuple[Any, ...]  # for each kernel on frozen weights, a tuple of its launches
     steps: tuple[Launch | Call, ...]
     outputs: tuple[Argument, ...]
     visible: dict[str, Tensor]  # by the name of each tensor that torch sees, the tensor that owns its memory
@@ -66,23 +76,33 @@ class Plan:
 
 
 def make_plan(optimised: Optimised, scheduled: Mapping[Kernel, Scheduled]) -> Plan:
-    def parts(instance: Instance) -> list[Part]:
-        return parts_of(instance, scheduled[instance.kernel])
-
+    inputs = {value.name for value in optimised.inputs}
+    most_operands = 0 if "join_launches" in steered.get().disabled else optimised.most_operands
     steps: list[Launch | Call] = []
-    for _, run in itertools.groupby(optimised.steps, key=lambda step: isinstance(step, Call)):
-        groups: list[Group[Part]] = []
-        for step in run:
-            if isinstance(step, Call):
-                steps.append(step)
-                continue
-            for part in parts(step):
+    groups: list[Group[Part]] = []
+
+    def end_launches() -> None:
+        steps.extend(Launch(tuple(group.members)) for group in groups)
+        groups.clear()
+
+    for step in optimised.steps:
+        for part in parts_of(step, scheduled[step.kernel], inputs) if isinstance(step, Instance) else [step]:
+            if isinstance(part, Call):
+                end_launches()
+                steps.append(part)
+            elif isinstance(step, Instance):
                 box = step.box if part.writes == {step.name} else None
-                join(groups, part, set(part.reads), set(part.writes), box, optimised.most_operands)
-        steps += [Launch(tuple(group.members)) for group in groups]
+                join(groups, part, set(part.reads), set(part.writes), box, most_operands)
+    end_launches()
+
+    def launches(instance: Instance) -> tuple[Launch, ...]:
+        return tuple(
+            Launch((x,)) for x in parts_of(instance, scheduled[instance.kernel]) if isinstance(x, Part)
+        )
+
     return Plan(
         inputs=optimised.inputs,
-        prepare=tuple(tuple(Launch((part,)) for part in parts(instance)) for instance in optimised.prepare),
+        prepare=tuple(launches(x) if isinstance(x, Instance) else x for x in optimised.prepare),
         steps=tuple(steps),
         outputs=optimised.outputs,
         visible=optimised.visible,
@@ -90,23 +110,46 @@ def make_plan(optimised: Optimised, scheduled: Mapping[Kernel, Scheduled]) -> Pl
     )
 
 
-def parts_of(instance: Instance, scheduled: Scheduled) -> list[Part]:
-    def operand(tensor: Tensor) -> Operand:
-        if tensor in instance.operands:
-            return instance.operands[tensor]
-        size = substitute(tensor.shape[0], instance.sizes)
-        return Operand(
-            Tensor(f"{instance.name}.{tensor.name}.{tensor.fingerprint:x}", tensor.dtype, (size,), (1,))
-        )
+def parts_of(instance: Instance, scheduled: Scheduled, inputs: Collection[str] = ()) -> list[Part | Call]:
+    """A vendor's result becomes the kernel's own without a copy, unless that must be written into one of `inputs`."""
+    resize = rewriter(replace=dict(instance.sizes))
+    operands, pieces = dict(instance.operands), scheduled.pieces or (scheduled,)
 
-    return [
-        Part(
-            program,
-            tuple(map(operand, program.tensors)),
-            tuple(instance.sizes[symbol] for symbol in program.symbols),
-            kernel,
-            scheduled.schedule,
-            instance.origins,
-        )
-        for program, kernel in zip(scheduled.programs, scheduled.kernels, strict=True)
-    ]
+    def operand(tensor: Tensor) -> Operand:
+        if tensor not in operands:
+            name = f"{instance.name}.{tensor.name}.{tensor.fingerprint:x}"
+            operands[tensor] = Operand(dense_tensor(name, tensor.dtype, [resize(tensor.numel)]))
+        return operands[tensor]
+
+    def flat(result: Any) -> Tensor:
+        return dense_tensor(result.name, result.dtype, [result.numel])
+
+    def bind(argument: Argument) -> Argument:
+        if isinstance(argument, View):
+            place = operand(argument.tensor)
+            shape, strides = (tuple(map(resize, sizes)) for sizes in (argument.shape, argument.strides))
+            return View(place.memory, shape, strides, resize(argument.offset) + place.start)
+        return tuple(map(bind, argument)) if isinstance(argument, tuple) else resize(argument)
+
+    if scheduled.ends_in_copy and instance.name not in inputs:
+        (written,), call = instance.kernel.writes, pieces[-2]
+        if isinstance(call, Call) and operands[written].memory.numel == resize(written.numel):
+            operands[flat(call.result)], pieces = operands[written], pieces[:-1]
+
+    parts: list[Part | Call] = []
+    for piece in pieces:
+        if isinstance(piece, Call):
+            shaped = resize(piece.result)
+            result = Tensor(
+                operand(flat(piece.result)).memory.name, shaped.dtype, shaped.shape, shaped.strides
+            )
+            arguments = tuple(map(bind, piece.args))
+            parts.append(
+                VendorCall(piece.target, arguments, piece.kwargs, result, instance.origins, instance.kernel)
+            )
+            continue
+        for program, kernel in zip(piece.programs, piece.kernels, strict=True):
+            sizes = tuple(instance.sizes[symbol] for symbol in program.symbols)
+            places = tuple(map(operand, program.tensors))
+            parts.append(Part(program, places, sizes, kernel, piece.schedule, instance.origins))
+    return parts

@@ -13,6 +13,9 @@ CPU:
     serial         how many of the last axes in that order are a loop inside each task
 GPU:
     warps, stages  Triton's num_warps and num_stages
+    group          blocks of rows that are taken together, to share columns in L2
+    tma            1: load a contraction's operands with the tensor memory accelerator
+    waves_per_eu, mfma   AMD's occupancy hint, and the side of its matrix instruction
 
 A knob's least value is its neutral one, which a schedule from before the knob existed stands for.
 """

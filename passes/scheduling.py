@@ -5,16 +5,19 @@ from __future__ import annotations
 from dataclasses import dataclass
 from functools import lru_cache
 
-from tilewright.ir.program import Kernel
+from tilewright.ir.program import Call, Kernel
 from tilewright.ir.tile import TileProgram
 from tilewright.passes.cpu_space import cpu_space
 from tilewright.passes.gpu_space import gpu_space
+from tilewright.passes.gpu_tiles import tile_for_gpu
 from tilewright.passes.grid import arrange_grid, grid_choices
 from tilewright.passes.machine import Machine
 from tilewright.passes.nesting import nest
+from tilewright.passes.registry import dump, run_registered
 from tilewright.passes.schedule import Schedule, Space, block_key
 from tilewright.passes.splitting import split_reductions
 from tilewright.passes.tiling import tile
+from tilewright.passes.vendor import VENDOR, outsource
 
 
 @lru_cache(maxsize=1 << 10)
@@ -31,25 +34,46 @@ class Scheduled:
     schedule: Schedule
     programs: tuple[TileProgram, ...]
     kernels: tuple[Kernel, ...]  # what each program computes
+    # With the vendor's kernel there are no programs, but its calls between kernels of ours.
+    pieces: tuple[Scheduled | Call, ...] = ()
+    ends_in_copy: bool = False  # the last piece only copies the result of the one before it
 
 
 def apply_schedule(kernel: Kernel, schedule: Schedule, machine: Machine) -> Scheduled:
-    space = space_of(kernel, machine)
-    schedule = space.complete(schedule)
+    if schedule == VENDOR:
+        return _with_vendor(kernel, machine)
+    schedule = space_of(kernel, machine).complete(schedule)
+    programs, kernels = (tile_for_gpu if machine.is_gpu else _tile_for_cpu)(kernel, schedule, machine)
+    dump("tile" if machine.is_gpu else "nest", *programs)
+    return Scheduled(schedule, tuple(run_registered("tiles", program) for program in programs), kernels)
+
+
+def _with_vendor(kernel: Kernel, machine: Machine) -> Scheduled:
+    outsourced = outsource(kernel)
+    if outsourced is None:
+        raise ValueError("no vendor's kernel computes this one")
+    *before, after = (
+        apply_schedule(own, space_of(own, machine).default, machine)
+        for own in (*outsourced.before, outsourced.after)
+    )
+    return Scheduled(VENDOR, (), (), (*before, *outsourced.calls, after), outsourced.only_copies)
+
+
+def _tile_for_cpu(
+    kernel: Kernel, schedule: Schedule, machine: Machine
+) -> tuple[tuple[TileProgram, ...], tuple[Kernel, ...]]:
     kernels: tuple[Kernel, ...] = (kernel,)
     if schedule.get("split", 1) == 1:
-        programs = [tile(kernel, schedule, parallel_scatter=machine.is_gpu)]
+        programs = [tile(kernel, schedule, parallel_scatter=False)]
     else:
         parts, merge, part = split_reductions(kernel, schedule["split"])
         kernels = (parts, merge)
-        at_once = 1 if machine.is_gpu else schedule["split"]
         programs = [
-            tile(parts, {**schedule, block_key(part): 1}, parallel_scatter=machine.is_gpu, part=part),
-            tile(merge, {**schedule, block_key(part): at_once}, parallel_scatter=machine.is_gpu),
+            tile(parts, {**schedule, block_key(part): 1}, parallel_scatter=False, part=part),
+            tile(merge, {**schedule, block_key(part): schedule["split"]}, parallel_scatter=False),
         ]
-    if machine.is_gpu:
-        return Scheduled(schedule, tuple(programs), kernels)
-    vector = schedule.get("vector", -1)
-    preferred = space.axes[vector].name if vector >= 0 else None
     programs[0] = arrange_grid(programs[0], kernel, schedule)
-    return Scheduled(schedule, tuple(nest(p, machine, schedule, preferred) for p in programs), kernels)
+    dump("tile", *programs)
+    vector = schedule.get("vector", -1)
+    preferred = space_of(kernel, machine).axes[vector].name if vector >= 0 else None
+    return tuple(nest(program, machine, schedule, preferred) for program in programs), kernels

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import Any
 
@@ -68,11 +68,18 @@ class CpuEngine:
         return Segment(launches, external, symbols, address_of, _team())
 
     def load_briefly(
-        self, launches: Sequence[Launch], external: Sequence[str], symbols: Sequence[Symbol]
+        self,
+        launches: Sequence[Launch],
+        external: Sequence[str],
+        symbols: Sequence[Symbol],
+        objects: Mapping[TileProgram, Object] | None = None,
     ) -> Runner:
         """For a tuner's candidate: the code is not cached, and is unmapped when the result is dropped."""
         programs = {id(part.program): part.program for launch in launches for part in launch.parts}
-        libraries = {key: link(compile_object(self.emit(p), self.target)) for key, p in programs.items()}
+        libraries = {
+            key: link(objects[p] if objects else compile_object(self.emit(p), self.target))
+            for key, p in programs.items()
+        }
         segment = Segment(launches, external, symbols, lambda p: libraries[id(p)][p.name], _team())
 
         def run(tensors: Sequence[torch.Tensor], sizes: tuple[int, ...], _mapped: object = libraries) -> None:

@@ -16,26 +16,54 @@ from tilewright.ir.expr import Tensor
 from tilewright.ir.index import Idx, Index, Symbol
 from tilewright.ir.program import Argument, Call, Opaque, View, leaves
 from tilewright.passes.measures import size_in_bytes
-from tilewright.passes.plan import Launch, Plan
-from tilewright.runtime.engine import Engine, torch_dtype
+from tilewright.passes.plan import Launch, Plan, VendorCall
+from tilewright.runtime.engine import Engine, Runner, torch_dtype
 from tilewright.runtime.frozen import Preparation
-from tilewright.runtime.sizes import python_source
+from tilewright.runtime.sizes import python_source, symbol_sources
 
 Step = Call | list[Launch]
+Loader = Callable[[Sequence[Launch], Sequence[str], Sequence[Symbol]], Runner]
 
 _WORTH_FREEING = 8 << 20
 
 
 def executable(
-    plan: Plan, engine: Engine, constants: Sequence[Any] = (), owns_inputs: bool = False
+    plan: Plan,
+    engine: Engine,
+    constants: Sequence[Any] = (),
+    owns_inputs: bool = False,
+    watch: Callable[[int], None] | None = None,
 ) -> Callable[[list[Any]], list[Any]]:
     """The function takes the inputs before the constants, in a list that it empties.
 
     With `owns_inputs`, that list has the last reference to them, as it has to a backward graph's saved tensors.
+    With `watch`, the steps run one at a time, and it is given each one's position just before and just after.
     """
-    writer = _Writer(plan, engine, constants)
-    exec(compile(writer.source(owns_inputs), "<tilewright plan>", "exec"), writer.globals)
-    return writer.globals["run"]
+    return _Writer(plan, engine, constants, engine.load, watch).function(owns_inputs)
+
+
+def load_steps(
+    steps: Sequence[Launch | Call],
+    external: Sequence[str],
+    symbols: Sequence[Symbol],
+    engine: Engine,
+    load: Loader | None = None,
+) -> Runner:
+    """As `Engine.load`, for any steps. An external tensor that a call computes takes over the call's result."""
+    load = load or engine.load
+    launches = [step for step in steps if isinstance(step, Launch)]
+    if engine.joins_launches and len(launches) == len(steps):
+        return load(launches, external, symbols)
+    results = [x for step in steps if isinstance(step, Call) for x in step.writes if x.name in external]
+    places = [external.index(result.name) for result in results]
+    plan = Plan((*map(Opaque, external), *symbols), (), tuple(steps), tuple(results), {}, {})
+    function = _Writer(plan, engine, (), load, None).function(owns_inputs=False)
+
+    def run(tensors: Sequence[torch.Tensor], sizes: tuple[int, ...]) -> None:
+        for place, result in zip(places, function([*tensors, *sizes]), strict=True):
+            tensors[place].set_(result.untyped_storage(), result.storage_offset(), (result.numel(),), (1,))
+
+    return run
 
 
 def _view(base: torch.Tensor, shape: Sequence[int], strides: Sequence[int], offset: int) -> torch.Tensor:
@@ -63,8 +91,17 @@ def _laid_out(
 
 
 class _Writer:
-    def __init__(self, plan: Plan, engine: Engine, constants: Sequence[Any]) -> None:
-        self.plan, self.engine, self.constants = plan, engine, constants
+    def __init__(
+        self,
+        plan: Plan,
+        engine: Engine,
+        constants: Sequence[Any],
+        load: Loader,
+        watch: Callable[[int], None] | None,
+    ) -> None:
+        self.plan, self.engine, self.constants, self.load, self.watch = plan, engine, constants, load, watch
+        self.joins = engine.joins_launches and not watch
+        self.owners = {owner.name: owner for owner in plan.visible.values()}
         self.globals: dict[str, Any] = {
             "empty_strided": torch.empty_strided,
             "view": _view,
@@ -75,9 +112,13 @@ class _Writer:
         self.symbols: dict[Symbol, str] = {}
         self.numbers = itertools.count()
 
-    def source(self, owns_inputs: bool) -> str:
+    def function(self, owns_inputs: bool) -> Callable[[list[Any]], list[Any]]:
+        exec(compile(self._source(owns_inputs), "<tilewright plan>", "exec"), self.globals)
+        return self.globals["run"]
+
+    def _source(self, owns_inputs: bool) -> str:
         plan = self.plan
-        steps = _segments(plan, self.engine.joins_launches, owns_inputs)
+        steps = _segments(plan, self.joins, owns_inputs)
         touched = [self._touched(step) for step in steps]
         last_use = {name: position for position, names in enumerate(touched) for name in names}
         last_use |= dict.fromkeys(self._names(plan.outputs), len(steps))
@@ -90,9 +131,9 @@ class _Writer:
             )
         for position, (step, names) in enumerate(zip(steps, touched, strict=True)):
             if isinstance(step, Call):
-                self._call(step)
+                self._call(step, position)
             else:
-                self._launch(step, later={name for name in names if last_use[name] > position})
+                self._launch(step, position, later={name for name in names if last_use[name] > position})
             finished = [
                 self.variables.pop(name)
                 for name in names
@@ -104,7 +145,7 @@ class _Writer:
         return "\n    ".join(["def run(inputs):", *self.lines])
 
     def _memory_name(self, value: Tensor | Opaque) -> str:
-        return self.plan.visible[value.name].name if isinstance(value, Tensor) else value.name
+        return self.plan.visible.get(value.name, value).name if isinstance(value, Tensor) else value.name
 
     def _names(self, argument: Argument) -> list[str]:
         values = (leaf.tensor if isinstance(leaf, View) else leaf for leaf in leaves(argument))
@@ -137,15 +178,9 @@ class _Writer:
         self.lines += [f"{self._tuple(names[:given])} = inputs", "inputs.clear()"]
         if self.constants:
             self.lines.append(f"{self._tuple(names[given:])} = {self._global(tuple(self.constants))}")
-        self.symbols = {x: name for x, name in zip(inputs, names, strict=True) if isinstance(x, Symbol)}
-        for value, name in zip(inputs, names, strict=True):
-            for method, sizes in (
-                (("size", value.shape), ("stride", value.strides)) if isinstance(value, Tensor) else ()
-            ):
-                for dim, size in enumerate(sizes):
-                    if isinstance(size, Symbol) and size not in self.symbols:
-                        self.symbols[size] = f"s{len(self.symbols)}"
-                        self.lines.append(f"{self.symbols[size]} = {name}.{method}({dim})")
+        for symbol, source in symbol_sources(inputs, names).items():
+            self.symbols[symbol] = f"s{len(self.symbols)}"
+            self.lines.append(f"{self.symbols[symbol]} = {source}")
         self.lines.append(f"sizes = {self._tuple(self.symbols.values())}")
 
     def _allocate(self, tensor: Tensor) -> str:
@@ -156,20 +191,21 @@ class _Writer:
         )
         return variable
 
-    def _launch(self, launches: list[Launch], later: set[str]) -> None:
-        owners = {owner.name: owner for owner in self.plan.visible.values()} if later else {}
+    def _watched(self, line: str, position: int) -> None:
+        mark = [f"{self._global(self.watch)}({position})"] if self.watch else []
+        self.lines += [*mark, line, *mark]
+
+    def _launch(self, launches: list[Launch], position: int, later: set[str]) -> None:
         external = []
         for name, memory in _buffers(launches).items():
             if name not in self.variables and (name in later or not self.engine.joins_launches):
-                self._allocate(owners.get(name, memory))
+                self._allocate(self.owners.get(name, memory))
             if name in self.variables:
                 external.append(name)
-        runner = self.engine.load(launches, external, list(self.symbols))
-        self.lines.append(
-            f"{self._global(runner)}({self._tuple(self.variables[name] for name in external)}, sizes)"
-        )
+        runner = self._global(self.load(launches, external, list(self.symbols)))
+        self._watched(f"{runner}({self._tuple(self.variables[name] for name in external)}, sizes)", position)
 
-    def _call(self, call: Call) -> None:
+    def _call(self, call: Call, position: int) -> None:
         if isinstance(call.target, str):
             target = self._global(functools.reduce(getattr, call.target.split("."), torch.ops))
         else:
@@ -182,12 +218,16 @@ class _Writer:
         results = call.result if isinstance(call.result, tuple) else (call.result,)
         names = [self._declare(result.name) for result in results]
         unpacked = self._tuple(names) if isinstance(call.result, tuple) else names[0]
-        self.lines.append(f"{unpacked} = {target}({', '.join(arguments)})")
+        self._watched(f"{unpacked} = {target}({', '.join(arguments)})", position)
         for name, result in zip(names, results, strict=True):
             if isinstance(result, Tensor):
                 dtype = self._global(torch_dtype(result.dtype))
                 layout = f"{dtype}, {self._sizes(result.shape)}, {self._sizes(result.strides)}"
                 self.lines.append(f"{name} = laid_out({name}, {layout})")
+                # A vendor's result has the dimensions of its op, and torch may expect others.
+                if isinstance(call, VendorCall) and (owner := self.owners.get(result.name)):
+                    layout = f"{self._sizes(owner.shape)}, {self._sizes(owner.strides)}"
+                    self.lines.append(f"{name} = view({name}, {layout}, 0).detach()")
 
     def _argument(self, argument: Argument) -> str:
         if isinstance(argument, tuple):
@@ -199,7 +239,7 @@ class _Writer:
         if isinstance(argument, Tensor):
             # No kernel writes a tensor with no elements.
             name = self._memory_name(argument)
-            return self.variables.get(name) or self._allocate(self.plan.visible[argument.name])
+            return self.variables.get(name) or self._allocate(self.plan.visible.get(argument.name, argument))
         if isinstance(argument, Opaque):
             return self.variables[argument.name]
         return (

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from tilewright.ir.expr import Tensor
 from tilewright.ir.index import Binary, Div, Idx, Max, Min, Mod, Polynomial, Symbol
 
 _FORMS: dict[type, str] = {
@@ -25,6 +26,18 @@ def python_source(index: Idx, names: Mapping[Any, str]) -> str:
     if isinstance(index, Binary):
         return _FORMS[type(index)].format(python_source(index.left, names), python_source(index.right, names))
     return str(index) if isinstance(index, int) else names[index]
+
+
+def symbol_sources(inputs: Sequence[object], names: Sequence[str]) -> dict[Symbol, str]:
+    """For each symbol, the Python expression that takes its value from the inputs, which have these names."""
+    sources = {x: name for x, name in zip(inputs, names, strict=True) if isinstance(x, Symbol)}
+    for value, name in zip(inputs, names, strict=True):
+        if isinstance(value, Tensor):
+            for method, sizes in (("size", value.shape), ("stride", value.strides)):
+                for dim, size in enumerate(sizes):
+                    if isinstance(size, Symbol):
+                        sources.setdefault(size, f"{name}.{method}({dim})")
+    return sources
 
 
 def size_function(indices: Sequence[Idx], symbols: Sequence[Symbol]) -> Callable[..., list[int]]:

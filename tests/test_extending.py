@@ -1,0 +1,115 @@
+"""Passes from outside the package, and the means to show and steer the pipeline."""
+
+import dataclasses
+import subprocess
+import sys
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import Compiled, check
+
+from tilewright.ir.expr import Apply, apply
+from tilewright.ir.node import rewriter
+from tilewright.ir.parser import parse
+from tilewright.ir.program import Definition
+from tilewright.passes import registry
+from tilewright.passes.pipeline import pass_names
+from tilewright.passes.registry import register_pass
+from tilewright.passes.steering import SteeringError, steering
+
+
+@pytest.fixture(autouse=True)
+def empty_registry(monkeypatch):
+    monkeypatch.setattr(registry, "_entries", {})
+
+
+def swapping(old, new):
+    def rule(node):
+        return apply(new, *node.args) if isinstance(node, Apply) and node.op == old else node
+
+    return rewriter(rule)
+
+
+def in_program(old, new):
+    def swap(program):
+        steps = (x.map(swapping(old, new)) if isinstance(x, Definition) else x for x in program.steps)
+        return dataclasses.replace(program, steps=tuple(steps))
+
+    return swap
+
+
+def compiled_sine(x):
+    torch._dynamo.reset()
+    return Compiled(torch.sin)(x)
+
+
+def test_a_registered_pass_runs_and_enters_the_cache_key():
+    x = torch.randn(9)
+    torch.testing.assert_close(compiled_sine(x), x.sin())
+    for op in ("cos", "tanh"):  # the same name and source, with another closure
+        register_pass(in_program("sin", op))
+        torch.testing.assert_close(compiled_sine(x), getattr(x, op)())
+    register_pass(lambda kernel: kernel.map(swapping("tanh", "exp")), stage="kernel", name="later")
+    torch.testing.assert_close(compiled_sine(x), x.exp())
+    with steering(disabled=["swap"]):
+        torch.testing.assert_close(compiled_sine(x), x.sin())
+
+
+def test_a_pass_that_returns_nonsense_is_named():
+    register_pass(lambda program: None, stage="tiles", name="forgetful")
+    with pytest.raises(Exception, match="'forgetful' failed: it returned a NoneType"):
+        compiled_sine(torch.randn(9))
+
+
+def test_a_scripts_pass_reaches_another_process_without_the_script(tmp_path):
+    (tmp_path / "script.py").write_text(
+        "import sys\nfrom tilewright.passes import registry\n"
+        "FACTOR = 3\nregistry.register_pass(lambda x: FACTOR * x, stage='tiles', name='triple')\n"
+        "sys.stdout.buffer.write(registry.export())"
+    )
+    registry.install(subprocess.run([sys.executable, tmp_path / "script.py"], capture_output=True).stdout)
+    stage, function = registry.registered("pass")["triple"]
+    assert (stage, function(5)) == ("tiles", 15)
+
+
+def block(x, weight, other):
+    hidden = F.conv2d(x, weight, padding=1).relu().flatten(2).mT
+    return (hidden @ hidden.mT).softmax(-1) @ hidden, other.cumsum(0), other + 1
+
+
+INPUTS = (torch.randn(2, 3, 4, 5), torch.randn(8, 3, 3, 3) / 8, torch.randn(7))
+
+
+@pytest.mark.parametrize("name", pass_names())
+def test_any_pass_can_be_disabled_and_the_answer_stays(name):
+    with steering(disabled=[name]):
+        launches = check(block, *INPUTS).launches
+    if name in ("fuse", "join_launches"):
+        torch._dynamo.reset()
+        assert len(launches) > len(check(block, *INPUTS).launches)
+
+
+def test_each_dump_of_a_cached_graph_is_text_that_parses():
+    compiled_sine(torch.randn(9))
+    dumps = {}
+    with steering(dump=dumps.__setitem__):
+        compiled_sine(torch.randn(9))
+    assert {"capture", "simplify", "fuse", "layout", "canonicalise", "tile", "nest"} <= dumps.keys()
+    assert all("sin(" in text and parse(text) for text in dumps.values())
+
+
+def test_a_schedule_is_taken_by_the_kernels_that_have_its_knobs():
+    with steering(schedule={"rows": 3, "block_k": 2}):
+        parts = check(lambda a, b: ((a @ b), a.sin()), torch.randn(9, 20), torch.randn(20, 11)).parts
+    assert {(part.schedule.get("rows"), part.schedule.get("block_k")) for part in parts} == {
+        (3, 2),
+        (None, None),
+    }
+
+
+def test_an_unknown_pass_or_knob_is_an_error():
+    with pytest.raises(SteeringError, match=r"'fusion'.*simplify, fuse"), steering(disabled=["fusion"]):
+        pass
+    with pytest.raises(SteeringError, match="rows=3"), steering(schedule={"rows": 3}):
+        compiled_sine(torch.randn(9))
