@@ -29,7 +29,7 @@ from tilewright.tuning import tuned_schedules
 log = logging.getLogger("tilewright")
 
 
-def _model() -> Model:
+def cost_model() -> Model:
     return load_model(cache_folder() / "cost-model.npz")
 
 
@@ -39,7 +39,7 @@ def predicted_schedule(
     """With no timings, a GPU keeps the vendor's kernel. On a CPU ours are level with it or better."""
     if machine.is_gpu and options.library and options.target != "interpreter" and has_vendor(kernel):
         return VENDOR
-    return _model().best(kernel, machine, state)
+    return cost_model().best(kernel, machine, state)
 
 
 def plan_kernels(
@@ -63,7 +63,7 @@ def plan_kernels(
         return _steer(kernel, predicted_schedule(kernel, machine, options, states[kernel]), machine)
 
     def scheduled(kernel: Kernel) -> Scheduled:
-        choice = (known.get(kernel), states.get(kernel), options.library, options.target, _model().digest)
+        choice = (known.get(kernel), states.get(kernel), options.library, options.target, cost_model().digest)
         return cache.remember(
             ("tiles", engine.identity, repr(choice), to_text(kernel)),
             lambda: apply_schedule(kernel, schedule_of(kernel), machine),
@@ -97,7 +97,7 @@ def _steer(kernel: Kernel, schedule: Schedule, machine: Machine) -> Schedule:
 
 
 def plan_range(optimised: Optimised, key: Key, engine: Engine, options: Options) -> Plan:
-    """Nothing is measured: the budget was spent on the range of the example inputs."""
+    """Nothing is measured: a search covers the ranges that it can when the graph is compiled."""
     return plan_kernels(for_range(optimised, key), engine, replace(options, tune="predict"))
 
 

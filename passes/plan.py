@@ -69,6 +69,7 @@ class Plan:
     outputs: tuple[Argument, ...]
     visible: dict[str, Tensor]  # by the name of each tensor that torch sees, the tensor that owns its memory
     reasons: dict[str, str]  # why each buffer is in memory
+    schedules: dict[Kernel, Schedule] = field(default_factory=dict)  # of each instance's kernel
 
     @property
     def launches(self) -> list[Launch]:
@@ -107,6 +108,7 @@ def make_plan(optimised: Optimised, scheduled: Mapping[Kernel, Scheduled]) -> Pl
         outputs=optimised.outputs,
         visible=optimised.visible,
         reasons=optimised.reasons,
+        schedules={kernel: chosen.schedule for kernel, chosen in scheduled.items()},
     )
 
 

@@ -6,9 +6,11 @@ import contextlib
 import hashlib
 import inspect
 import pickle
+import uuid
 from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -35,6 +37,7 @@ steered: ContextVar[Steering] = ContextVar("steered", default=Steering())  # noq
 def register(kind: str, name: str, value: object) -> None:
     """A second value of the same name replaces the first, as when a notebook's cell is run again."""
     _entries.setdefault(kind, {})[name] = value
+    _entries_digest.cache_clear()
 
 
 def registered(kind: str) -> dict[str, Any]:
@@ -102,14 +105,31 @@ def install(exported: bytes) -> None:
     entries, disabled = pickle.loads(exported) if exported else ({}, ())
     _entries.clear()
     _entries.update(entries)
+    _entries_digest.cache_clear()
     steered.set(Steering(disabled=frozenset(disabled)))
 
 
 def digest() -> str:
-    """Empty if nothing is changed. A module's function is exported by name, so its file counts too."""
-    if not (exported := export()):
-        return ""
-    summary = hashlib.sha256(exported)
+    """Empty if nothing is changed. An entry counts as it is at the first compile after the latest `register`."""
+    return " ".join([*sorted(steered.get().disabled), *([_entries_digest()] if _entries else [])])
+
+
+@cache
+def _entries_digest() -> str:
+    from cloudpickle import cloudpickle
+
+    try:
+        pickled = cloudpickle.dumps(_entries)
+    except (
+        TypeError,
+        pickle.PicklingError,
+    ):  # nothing says what it does, so no other process may share its results
+        return uuid.uuid4().hex
+    # A class from a script is tagged at random.
+    for tag in getattr(cloudpickle, "_DYNAMIC_CLASS_TRACKER_BY_CLASS", {}).values():
+        pickled = pickled.replace(tag.encode(), b"")
+    summary = hashlib.sha256(pickled)
+    # A module's function is pickled by name.
     for _, function in registered("pass").values():
         module = inspect.getmodule(getattr(function, "func", function))
         with contextlib.suppress(OSError, TypeError):

@@ -65,10 +65,14 @@ def test_a_pass_that_returns_nonsense_is_named():
 def test_a_scripts_pass_reaches_another_process_without_the_script(tmp_path):
     (tmp_path / "script.py").write_text(
         "import sys\nfrom tilewright.passes import registry\n"
-        "FACTOR = 3\nregistry.register_pass(lambda x: FACTOR * x, stage='tiles', name='triple')\n"
+        "class Factor: value = 3\n"
+        "registry.register_pass(lambda x: Factor.value * x, stage='tiles', name='triple')\n"
+        "print(registry.digest(), file=sys.stderr)\n"
         "sys.stdout.buffer.write(registry.export())"
     )
-    registry.install(subprocess.run([sys.executable, tmp_path / "script.py"], capture_output=True).stdout)
+    runs = [subprocess.run([sys.executable, tmp_path / "script.py"], capture_output=True) for _ in range(2)]
+    assert runs[0].stderr == runs[1].stderr
+    registry.install(runs[0].stdout)
     stage, function = registry.registered("pass")["triple"]
     assert (stage, function(5)) == ("tiles", 15)
 
