@@ -17,7 +17,7 @@ from tilewright.ir.expr import (
     load,
     where,
 )
-from tilewright.ir.index import Axis, Idx, Symbol, ceil_div, contiguous_strides, offset, product
+from tilewright.ir.index import Axis, Idx, Symbol, ceil_div, contiguous_strides, offset, product, stride_of
 from tilewright.ir.node import Node, rewriter, walk
 from tilewright.ir.program import Definition, Kernel, Program
 from tilewright.passes.axes import by_stride, split_axes
@@ -77,11 +77,17 @@ class Freezer:
 
         def operand(value: Expr, found: Contraction) -> Expr:
             across = [axis for axis in order if axis in value.free and axis not in found.reduced]
-            if self._machine.is_gpu or not across or not self._is_foldable(value) or points(across[-1:]) < 4:
+            if not across or not self._is_foldable(value) or points(across[-1:]) < 4:
                 return cut(value)
             other = found.right if value is found.left else found.left
             widest = max(loads_in(other), key=lambda x: points(x.free), default=None)
             reduced = by_stride(found.reduced, widest.indices[0] if widest else 0)
+            if self._machine.is_gpu:
+                # Tensor cores take a matrix in either order. A filter's channels go where the image has them.
+                is_matrix = len(reduced) == 1 and all(
+                    stride_of(x.indices[0], *reduced) for x in loads_in(value)
+                )
+                return cut(value) if is_matrix else self._store(value, across + reduced, None, kernel)
             outer = [
                 axis for axis in _in_order(value, order) if axis not in reduced and axis is not across[-1]
             ]

@@ -89,12 +89,19 @@ class _Fuser:
             ]
             if not inner or self.policy.passes_are_affordable(kernel):
                 break
-            refused.add(inner[-1].tensor)
+            refused.add(self._narrowest_form(inner[-1].tensor, growth.region))
         for tensor in growth.retired:
             self._retire(tensor, self.definitions[tensor])
         for tensor, reason in growth.reasons.items():
             self.reasons.setdefault(tensor, reason)
         return kernel
+
+    def _narrowest_form(self, product: Tensor, region: Region) -> Tensor:
+        """A float32 product whose only user rounds it is stored after that."""
+        user, *others = self.readers[product]
+        if not others and isinstance(user, Tensor) and user in region.inlined:
+            return user if user.shape == product.shape and user.dtype.size < product.dtype.size else product
+        return product
 
     def _grow(self, root: Definition, refused: set[Tensor]) -> _Growth:
         region = Region(root, self.policy.choose_feed)

@@ -118,6 +118,8 @@ class Policy:
                 return "it ends one reduction and is an operand of a contraction"
             if known.cost > 8 and points(site.reuse) > THIN:
                 return "a contraction would compute it again for each block"
+        if load.guard is not TRUE and (known.reduces or known.ends_contraction(tensor)):
+            return "its user reads it under a guard"
         if known.reduces:
             return self._objection_to_reduction(region, known, load, site)
         broadcast = points(frozenset().union(*site.scopes) - load.free - site.reuse) > 1
@@ -127,8 +129,6 @@ class Policy:
         return None
 
     def _objection_to_reduction(self, region: Region, known: Profile, load: Load, site: Site) -> str | None:
-        if load.guard is not TRUE:
-            return "its user reads it under a guard"
         if region.scanned or any(isinstance(node, Indirect) for node in walk(*region.root.indices)):
             return "its user is a scan or a scatter"
         level = max((level for level, axes in enumerate(site.scopes) if axes & load.free), default=0)

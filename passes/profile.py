@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from tilewright.ir.expr import Scan, Tensor
+from tilewright.ir.expr import TRUE, Scan, Tensor
 from tilewright.ir.index import hint
 from tilewright.ir.node import walk
 from tilewright.ir.program import Definition, Program
@@ -27,6 +27,10 @@ class Profile:
         """Whether the tensor is an epilogue: storing it, in place of the reduction's result, costs nothing."""
         return self.work >= max(hint(tensor.numel), 1)
 
+    def ends_contraction(self, tensor: Tensor) -> bool:
+        """Whether the tensor has one element for each result of a reduction, and no norm lies between."""
+        return not self.normalised and 0 < self.work == self.length * hint(tensor.numel)
+
 
 def is_inlinable(definition: Definition) -> bool:
     return definition.is_map and not any(isinstance(node, Scan) for node in walk(definition.value))
@@ -47,6 +51,9 @@ def _profile(definition: Definition, profiles: dict[Tensor, Profile]) -> Profile
         operand_bytes = sum(map(size_in_bytes, definition.reads))
         return Profile(cost, reduces=True, work=elements * length, length=length, operand_bytes=operand_bytes)
     before = {tensor: profiles.get(tensor, Profile()) for tensor in definition.reads}
+    # No kernel computes a reduction under a guard, so such a value comes from memory.
+    guarded = {x.tensor for x in definition.loads if x.guard is not TRUE}
+    before |= {tensor: Profile() for tensor in guarded if before[tensor].ends_contraction(tensor)}
     alike = [p for tensor, p in before.items() if hint(tensor.numel) >= elements]
     cost += sum(p.cost for p in before.values() if p.cheap)
     sources = frozenset().union(*(p.sources if p.cheap else {tensor} for tensor, p in before.items()))

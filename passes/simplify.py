@@ -67,6 +67,11 @@ def _as_contraction(definition: Definition, products: dict[Tensor, Definition]) 
 def _is_trivial(value: Expr) -> bool:
     if any(isinstance(node, Indirect) for node in walk(value)):
         return False
+    match value:
+        case Apply("cast", (Load() as source,)) if (
+            source.dtype.is_half and value.dtype is source.dtype.compute
+        ):
+            value = source  # its users widen it as they load it, so no wide copy is ever stored
     return isinstance(value, Const | IndexValue | NonNegative) or (
         isinstance(value, Load) and value.guard is TRUE
     )

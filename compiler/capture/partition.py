@@ -22,6 +22,7 @@ _COPIES = (aten._to_copy.default, aten._unsafe_view.default, torch.ops.prims.con
 
 def partition(joint: fx.GraphModule, inputs: Any, **options: Any) -> tuple[fx.GraphModule, fx.GraphModule]:
     _recompute_large_products(joint.graph)
+    _recompute_widened(joint.graph)
     return min_cut_rematerialization_partition(joint, inputs, **options)
 
 
@@ -54,3 +55,15 @@ def _recompute_large_products(graph: fx.Graph) -> None:
         if recompute and "recompute" not in node.meta:  # the user's own checkpoint policy comes first
             large.add(node)
             node.meta["recompute"] = CheckpointPolicy.MUST_RECOMPUTE
+
+
+def _recompute_widened(graph: fx.Graph) -> None:
+    """Our products widen 16-bit operands as they load them, so the narrow value is the one to save."""
+    widened: set[fx.Node] = set()
+    for node in graph.nodes:
+        op, values = node.target, [x.meta.get("val") for x in (node, *node.all_input_nodes[:1])]
+        if _is_cheap(op) and (op in _COPIES or op.is_view or op is aten.clone.default):
+            sizes = [value.element_size() for value in values if isinstance(value, torch.Tensor)]
+            if (sizes == [4, 2] or node.args[0] in widened) and "recompute" not in node.meta:
+                widened.add(node)
+                node.meta["recompute"] = CheckpointPolicy.MUST_RECOMPUTE
