@@ -6,7 +6,6 @@ import dataclasses
 import logging
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
 from typing import Any
 
 import torch
@@ -16,10 +15,13 @@ from torch._subclasses.fake_tensor import unset_fake_temporarily
 
 from tilewright.capture.errors import UnsupportedOpError
 from tilewright.capture.lower import lower
-from tilewright.capture.trace import Boxed, trace
+from tilewright.capture.trace import Boxed, trace, values_for
 from tilewright.faults import FallbackWarning, describe_fault
+from tilewright.formats.choice import Sample
 from tilewright.options import OptionError, Options, parse_options
+from tilewright.passes.formats import FormatError
 from tilewright.passes.plan import Plan
+from tilewright.passes.quantise import Storage
 from tilewright.pipeline import plan_program
 from tilewright.runtime.engine import Engine
 from tilewright.runtime.executable import executable
@@ -49,13 +51,25 @@ def compile_module(
     if options.freeze and any(isinstance(x, torch.nn.Parameter) and x.is_inference() for x in example_inputs):
         log.info("not freezing weights made in inference_mode: writes to them can't be seen")
         options = dataclasses.replace(options, freeze=False)
-    return trace(module, example_inputs, partial(_compile_graph, options=options, observe=observe))
+    values, decided = list(example_inputs), dict[str, Storage]()
+
+    def compile_graph(graph: fx.GraphModule, static_inputs: Mapping[int, str]) -> Boxed:
+        sample = Sample(graph, values_for(graph, values), graph.meta["phase"], decided)
+        if sample.phase == "inference":
+            return _compile_graph(sample, static_inputs, options, observe)
+        fixed = graph.meta["fixed_inputs"]
+        return _compile_graph(sample, fixed, dataclasses.replace(options, freeze=False), observe)
+
+    try:
+        return trace(module, example_inputs, compile_graph)
+    finally:
+        values.clear()  # a backward graph is compiled later, and must not keep the inputs alive
 
 
 def _compile_graph(
-    graph: fx.GraphModule, static_inputs: Mapping[int, str], options: Options, observe: Observer | None
+    sample: Sample, static_inputs: Mapping[int, str], options: Options, observe: Observer | None
 ) -> Boxed:
-    program = None
+    graph, program = sample.graph, None
     try:
         captured = lower(graph, strict=options.strict)
         program = captured.program
@@ -67,16 +81,13 @@ def _compile_graph(
             raise cannot_run(captured.device, options.target)
         # Tuning runs real tensors, whatever mode the graph was traced in.
         with unset_fake_temporarily(), tracing(None):
-            plan = plan_program(program, engine, options, static_inputs)
+            plan = plan_program(program, engine, options, static_inputs, sample)
             if observe:
                 observe(plan, engine)
             if not engine.runs_here:
                 return _eager(graph)
-            is_backward = any(
-                node.name.startswith("tangents") for node in graph.graph.find_nodes(op="placeholder")
-            )
-            return executable(plan, engine, captured.constants, owns_inputs=is_backward)
-    except (UnsupportedOpError, OptionError):
+            return executable(plan, engine, captured.constants, owns_inputs=sample.phase == "backward")
+    except (UnsupportedOpError, OptionError, FormatError):
         raise
     except Exception as error:
         fault = describe_fault(error, program)

@@ -10,13 +10,16 @@ import torch
 from torch import fx
 
 from tilewright.backend import compile_module
+from tilewright.capture.trace import input_paths
+from tilewright.formats.packer import dequantised, is_freed
 from tilewright.ir.expr import Tensor
 from tilewright.ir.index import hint
 from tilewright.ir.program import Call, Origin
 from tilewright.options import parse_options
 from tilewright.passes.measures import bytes_moved, operations
+from tilewright.passes.packing import Packing
 from tilewright.passes.plan import Launch, Plan
-from tilewright.report import Fallback, KernelReport, Report, SourceLine, StoredValue
+from tilewright.report import Fallback, KernelReport, Report, SourceLine, StoredValue, WeightReport
 from tilewright.runtime.engine import Engine
 
 _NUMBERS = itertools.count()
@@ -31,11 +34,21 @@ def explain(model: Callable[..., Any], *inputs: Any, **options: Any) -> Report:
     """
     parsed = parse_options(options)
     graphs: list[tuple[Plan, Engine]] = []
+    layers: dict[WeightReport, None] = {}
+    names = (
+        {id(x): name for name, x in model.named_parameters()} if isinstance(model, torch.nn.Module) else {}
+    )
 
     def backend(module: fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
-        return compile_module(
-            module, example_inputs, parsed, lambda plan, engine: graphs.append((plan, engine))
-        )
+        by_path = dict(zip(input_paths(module), example_inputs, strict=True))
+
+        def observe(plan: Plan, engine: Engine) -> None:
+            graphs.append((plan, engine))
+            for step in plan.prepare:
+                if isinstance(step, Packing) and (weight := by_path.get(step.name)) is not None:
+                    layers[layer_report(step, weight, names.get(id(weight)))] = None
+
+        return compile_module(module, example_inputs, parsed, observe)
 
     def call(*args: Any) -> Any:
         return model(*args)
@@ -43,11 +56,30 @@ def explain(model: Callable[..., Any], *inputs: Any, **options: Any) -> Report:
     # Dynamo keeps its graphs, and its count of recompiles, on the code object. A private one leaves no trace.
     call.__code__ = call.__code__.replace(co_name=f"explain_{next(_NUMBERS)}")
     torch.compile(call, backend=backend)(*inputs)
+    return report_of(graphs, tuple(layers))
+
+
+def report_of(graphs: Sequence[tuple[Plan, Engine]], weights: tuple[WeightReport, ...] = ()) -> Report:
     steps = [(step, plan, engine) for plan, engine in graphs for step in plan.steps]
     kernels = tuple(_kernel(step, plan, engine) for step, plan, engine in steps if isinstance(step, Launch))
     calls = (step for step, _, _ in steps if isinstance(step, Call) and step.origins)
-    return Report(
-        len(graphs), kernels, tuple(Fallback(call.origins[0].op, _lines(call.origins)) for call in calls)
+    fallbacks = tuple(Fallback(call.origins[0].op, _lines(call.origins)) for call in calls)
+    return Report(len(graphs), kernels, fallbacks, weights)
+
+
+def layer_report(packing: Packing, weight: torch.Tensor, name: str | None = None) -> WeightReport:
+    error = None
+    if not is_freed(weight):
+        original = weight.detach().double()
+        error = float((dequantised(packing, weight) - original).norm() / original.norm().clamp(min=1e-300))
+    return WeightReport(
+        name=name or packing.name,
+        format=packing.layout.format.name,
+        activations=packing.activations,
+        shape=tuple(weight.shape),
+        bytes=packing.layout.bytes,
+        original_bytes=weight.numel() * weight.itemsize,
+        error=error,
     )
 
 

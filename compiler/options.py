@@ -11,6 +11,9 @@ from dataclasses import dataclass
 from typing import Any
 
 TUNE = ("predict", "search")
+ACTIVATIONS = (None, "int8", "fp8")
+AUTO = "auto"
+DEFAULT_WEIGHT_BITS = 6
 CPU_TARGETS = ("cpu", "cpu:avx2", "cpu:avx512", "cpu:neon", "cpu:apple")
 _GPU_TARGET = re.compile(r"cuda(:\d{2,3})?|hip(:gfx[0-9a-f]{3,4})?")
 
@@ -35,22 +38,63 @@ class Options:
     strict: bool = False
     target: str | None = None
     cuda_graphs: bool = False
+    weights: str | Mapping[str, str | None] | None = None
+    activations: str | None = None
+    hadamard: bool = False
+    weight_bits: float | None = None
+    weight_error: float | None = None
+    free_weights: bool = False
+    batch_invariant: bool = False
 
     def __post_init__(self) -> None:
-        for name in ("freeze", "library", "strict", "cuda_graphs"):
+        for name in (field.name for field in dataclasses.fields(self) if isinstance(field.default, bool)):
             self._require(name, isinstance(getattr(self, name), bool), "False, True")
         self._require("tune", self.tune in TUNE, ", ".join(map(repr, TUNE)))
-        is_number = isinstance(self.budget, int | float) and not isinstance(self.budget, bool)
-        self._require("budget", is_number and 0 < self.budget < math.inf, "a positive number of seconds")
+        self._require("budget", _is_positive(self.budget), "a positive number of seconds")
         named = (None, *CPU_TARGETS, "interpreter")
         known = self.target in named or (isinstance(self.target, str) and _GPU_TARGET.fullmatch(self.target))
         self._require(
             "target", known, f"{', '.join(map(repr, named))}, or a GPU such as 'cuda:90' or 'hip:gfx942'"
         )
+        self._check_formats()
+
+    def _check_formats(self) -> None:
+        patterns = self.weights if isinstance(self.weights, Mapping) else {"": self.weights}
+        self._require(
+            "weights", all(isinstance(key, str) for key in patterns), "a format, or formats by pattern"
+        )
+        for pattern, name in patterns.items():
+            if name is not None and name != AUTO:
+                from tilewright.passes.formats import FormatError, format_named
+
+                try:
+                    format_named(name)
+                except FormatError as error:
+                    raise OptionError(
+                        f"option 'weights'{f' for {pattern!r}' if pattern else ''}: {error}"
+                    ) from None
+        self._require("activations", self.activations in ACTIVATIONS, ", ".join(map(repr, ACTIVATIONS)))
+        budgets = [name for name in ("weight_bits", "weight_error") if getattr(self, name) is not None]
+        for name in budgets:
+            self._require(name, _is_positive(getattr(self, name)), "a positive number")
+        if len(budgets) > 1:
+            raise OptionError("give one of the options 'weight_bits' and 'weight_error', not both")
+        needs = {
+            **dict.fromkeys(budgets, ("weights='auto'", AUTO in patterns.values())),
+            **dict.fromkeys(("activations", "free_weights"), ("the option 'weights'", bool(self.weights))),
+            "hadamard": ("the option 'activations'", bool(self.activations)),
+        }
+        for name, (needed, is_given) in needs.items():
+            if getattr(self, name) and not is_given:
+                raise OptionError(f"option {name!r} needs {needed}")
 
     def _require(self, name: str, holds: object, valid: str) -> None:
         if not holds:
             raise OptionError(f"option {name!r} can't be {getattr(self, name)!r}; valid values: {valid}")
+
+
+def _is_positive(value: object) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool) and 0 < value < math.inf
 
 
 def parse_options(options: Mapping[str, Any] | None = None, mode: str | None = None) -> Options:
@@ -63,4 +107,5 @@ def parse_options(options: Mapping[str, Any] | None = None, mode: str | None = N
                 f" (did you mean {near!r}?)" for near in difflib.get_close_matches(str(name), names, 1)
             )
             raise OptionError(f"unknown option {name!r}{guess}; valid options: {', '.join(names)}")
-    return Options(**{**MODES[mode or "default"], **(options or {})})
+    parsed = Options(**{**MODES[mode or "default"], **(options or {})})
+    return dataclasses.replace(parsed, freeze=True) if parsed.weights else parsed

@@ -9,36 +9,57 @@ from typing import Any
 import torch
 
 from tilewright.cache import Cache
+from tilewright.formats.choice import Sample, choose_storage
 from tilewright.ir.expr import Tensor
 from tilewright.ir.printer import to_text
 from tilewright.ir.program import Program
-from tilewright.options import Options
+from tilewright.options import OptionError, Options
 from tilewright.passes.pipeline import Optimised, optimise
 from tilewright.passes.plan import Plan
+from tilewright.passes.quantise import optimise_quantised
+from tilewright.passes.serial import with_serial_sums
 from tilewright.planning import plan_kernels
 from tilewright.runtime.engine import Engine
 
 
 def plan_program(
-    program: Program, engine: Engine, options: Options, static_inputs: Mapping[int, str] | None = None
+    program: Program,
+    engine: Engine,
+    options: Options,
+    static_inputs: Mapping[int, str] | None = None,
+    sample: Sample | None = None,
 ) -> Plan:
-    return plan_kernels(optimise_program(program, engine, options, static_inputs or {}), engine, options)
+    optimised = optimise_program(program, engine, options, static_inputs or {}, sample)
+    return plan_kernels(optimised, engine, options)
 
 
 def optimise_program(
-    program: Program, engine: Engine, options: Options, static_inputs: Mapping[int, str]
+    program: Program,
+    engine: Engine,
+    options: Options,
+    static_inputs: Mapping[int, str],
+    sample: Sample | None = None,
 ) -> Optimised:
     """`static_inputs` has the name in the model of each input that may be frozen, by its position."""
     candidates = (program.inputs[position] for position in static_inputs) if options.freeze else ()
     frozen = frozenset(value for value in candidates if isinstance(value, Tensor))
+    storages = choose_storage(program, options, static_inputs, sample) if options.weights else {}
+    machine = engine.machine
+    if options.batch_invariant and machine.is_gpu:
+        raise OptionError("option 'batch_invariant' works only on CPU targets")
+
+    def run_passes(program: Program) -> Optimised:
+        return optimise(with_serial_sums(program) if options.batch_invariant else program, machine, frozen)
+
     # How schedules are chosen does not change the kernels.
-    settings = (
-        engine.identity,
-        repr(dataclasses.replace(options, tune="predict", budget=1, cuda_graphs=False)),
-        _precision_flags(),
+    settings = repr(dataclasses.replace(options, tune="predict", budget=1, cuda_graphs=False))
+    key = ("graph", engine.identity, settings, _precision_flags(), repr(list(storages.values())))
+    return Cache().remember(
+        (*key, *sorted(tensor.name for tensor in frozen), to_text(program, origins=True)),
+        lambda: (
+            optimise_quantised(program, storages, machine, run_passes) if storages else run_passes(program)
+        ),
     )
-    key = ("graph", *settings, *sorted(tensor.name for tensor in frozen), to_text(program, origins=True))
-    return Cache().remember(key, lambda: optimise(program, engine.machine, frozen))
 
 
 def _precision_flags() -> str:

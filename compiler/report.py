@@ -47,10 +47,28 @@ class Fallback:
 
 
 @dataclass(frozen=True)
+class WeightReport:
+    name: str
+    format: str
+    activations: str | None  # the type that its other operand is rounded to
+    shape: tuple[int, ...]
+    bytes: int  # with its scales and its padding
+    original_bytes: int
+    error: float | None  # relative; unknown once the original is freed
+
+    def __str__(self) -> str:
+        facts = [self.format, f"{_scaled(self.bytes)}B from {_scaled(self.original_bytes)}B"]
+        facts += [] if self.error is None else [f"error {self.error:.2g}"]
+        facts += [f"{self.activations} activations"] if self.activations else []
+        return f"{self.name} {list(self.shape)}: {', '.join(facts)}"
+
+
+@dataclass(frozen=True)
 class Report:
     graphs: int
     kernels: tuple[KernelReport, ...]  # in the order that they run
     fallbacks: tuple[Fallback, ...]  # the ops that run in ATen
+    weights: tuple[WeightReport, ...] = ()  # those that the `weights` option gave a format
 
     def to_json(self) -> str:
         return json.dumps({"version": FORMAT_VERSION, **dataclasses.asdict(self)}, indent=2)
@@ -68,6 +86,15 @@ class Report:
             lines += [f"  stores {v.name} ({_scaled(v.bytes)}B): {v.reason}" for v in kernel.stores]
         for fallback in self.fallbacks:
             lines += ["", f"in ATen: {fallback.op}", *(f"  from {line}" for line in fallback.lines)]
+        if self.weights:
+            packed, original = (
+                sum(sizes) for sizes in zip(*((x.bytes, x.original_bytes) for x in self.weights), strict=True)
+            )
+            lines += [
+                "",
+                f"weights: {_scaled(packed)}B from {_scaled(original)}B",
+                *(f"  {x}" for x in self.weights),
+            ]
         return "\n".join(lines)
 
 

@@ -28,10 +28,11 @@ from tilewright.ir.expr import (
 )
 from tilewright.ir.index import Axis, Div, Idx, Index, Max, Min, Mod, Polynomial, Symbol, evaluate
 from tilewright.ir.node import Node, walk
-from tilewright.ir.ops import COMBINERS, FOLDS, LEADERS, identity
+from tilewright.ir.ops import COMBINERS, FOLDS, LEADERS, WORD_OPS, identity
 from tilewright.ir.printer import to_text
 from tilewright.ir.program import Argument, Call, Definition, Kernel, Opaque, Program, View
 from tilewright.ir.tile import Dot, Fold, Lane, TileProgram, Var
+from tilewright.ir.words import definition_of
 
 _INDEX_OPS: dict[type, np.ufunc] = {Div: np.floor_divide, Mod: np.mod, Min: np.minimum, Max: np.maximum}
 
@@ -70,6 +71,9 @@ def run_tiles(program: TileProgram, tensors: Sequence[torch.Tensor], sizes: Sequ
     known: dict[Any, int] = dict(zip(program.symbols, sizes, strict=True))
     views = map(as_array, flat_views(program, tensors, sizes))
     memory: dict[Any, Array] = dict(zip(program.tensors, views, strict=True))
+    for view, base in program.views:
+        length = evaluate(view.span, known) * view.dtype.size // base.dtype.size
+        memory[view] = memory[base][:length].view(arithmetic.numpy_type(view.dtype))
     for task in itertools.product(*(range(evaluate(axis.extent, known)) for axis in program.grid)):
         known.update(zip(program.grid, task, strict=True))
         for scratch in program.scratch:
@@ -162,6 +166,8 @@ class _Values:
                 loaded = np.full(active.shape, arithmetic.unspecified(tensor.dtype))
                 loaded[active] = self.memory[tensor][self.positions(tensor, indices, active, dims)]
                 return loaded
+            case Apply(op, args) if op in WORD_OPS:
+                return self.over(definition_of(op, args), dims)
             case Apply(op, args, dtype):
                 return arithmetic.pointwise(op, [self.over(arg, dims) for arg in args], args[-1].dtype, dtype)
             case Scan(kind, axis, value):
@@ -221,7 +227,7 @@ class _Values:
             key, item = self.filled(first, inner), self.filled(last, inner)
             result = arithmetic.led_reduction(node.kind, key, item, places, first.dtype, last.dtype)
             return self.narrow(result, inner, dims)
-        if node.kind == "sum" and isinstance(first, Apply) and first.op == "mul":
+        if FOLDS[node.kind] == "add" and isinstance(first, Apply) and first.op == "mul":
             return self.contract(node.axes, first.args[0], first.args[1], dims)
         return self.fold(FOLDS[node.kind], node.axes, first, dims)
 

@@ -21,6 +21,7 @@ from tilewright.ir.index import (
     Idx,
     bounds,
     contiguous_strides,
+    digits,
     extreme,
     maximum,
     minimum,
@@ -29,7 +30,7 @@ from tilewright.ir.index import (
     within,
 )
 from tilewright.ir.node import Node, Rewriter, free_axes, walk
-from tilewright.ir.ops import LEADERS, OPS
+from tilewright.ir.ops import ALL_OPS, LEADERS
 
 
 @dataclass(frozen=True, eq=False)
@@ -150,7 +151,7 @@ class Load(Expr):
 
 @dataclass(frozen=True, eq=False)
 class Apply(Expr):
-    op: str  # a key of OPS
+    op: str  # a key of ALL_OPS
     args: tuple[Expr, ...]
     dtype: DType
 
@@ -181,7 +182,10 @@ class Reduce(Expr):
         return (*self.axes, *self.args)
 
     def map(self, rewrite: Rewriter) -> Any:
-        return reduce(self.kind, axes_in(map(rewrite, self.axes)), *[rewrite(arg) for arg in self.args])
+        indices = list(map(rewrite, self.axes))
+        if self.kind == "serial":  # the parts of a split axis keep its order
+            indices = [part for index in indices for part in digits(index) or [index]]
+        return reduce(self.kind, axes_in(indices), *[rewrite(arg) for arg in self.args])
 
     @cached_property
     def free(self) -> frozenset[Axis]:
@@ -294,7 +298,7 @@ def apply(op: str, *operands: Expr | Scalar, dtype: DType | None = None) -> Expr
     """A pointwise op. Python scalars take the type of the other operands; `dtype` is the target of a cast."""
     typed = next(x for x in operands[op == "where" :] if isinstance(x, Expr)).dtype
     args = tuple(x if isinstance(x, Expr) else const(x, typed) for x in operands)
-    dtype = DType.bool if OPS[op].compares else dtype or typed
+    dtype = DType.bool if ALL_OPS[op].compares else dtype or typed
     for fold in (_fold_constants, _fold_indices, _fold_identities):
         if (folded := fold(op, args, dtype)) is not None:
             return folded

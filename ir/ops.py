@@ -53,8 +53,20 @@ OPS: dict[str, Op] = {
     "after": Op(2, ANY, cost=0),  # the first operand; the second, of any type, is there for its checks
 }
 
+# Only a CPU's tile programs have these. Each adds products of the parts of two words to a total: see words.py.
+_WORD = frozenset({DType.i32})
+WORD_OPS: dict[str, Op] = {
+    "dot_bytes": Op(3, _WORD),  # unsigned bytes times signed ones
+    "dot_small_bytes": Op(3, _WORD),  # the same, where the unsigned ones are at most 127
+    "dot_byte_pairs": Op(3, _WORD),  # into two 16-bit totals; no pair's sum may overflow
+    "add_halves": Op(1, _WORD),  # of those two
+    "dot_bf16": Op(3, frozenset({DType.f32})),
+}
+ALL_OPS = OPS | WORD_OPS
+
 # A plain reduction folds one operand with a pointwise op.
-FOLDS = {"sum": "add", "prod": "mul", "max": "max", "min": "min"}
+# A serial sum adds its terms one by one in the order of its axes, and a product of f32 in one fused step.
+FOLDS = {"sum": "add", "prod": "mul", "max": "max", "min": "min", "serial": "add"}
 
 # A led reduction of (key, item) keeps a second state beside its leader, a running extreme of the key:
 #   argmax, argmin: the least item among the positions where the key is the extreme (or NaN)

@@ -27,7 +27,7 @@ from tilewright.ir.expr import (
     const,
 )
 from tilewright.ir.index import Axis, Div, Idx, Index, Max, Min, Mod, Symbol, contiguous_strides, terms, total
-from tilewright.ir.ops import COMBINERS, OPS
+from tilewright.ir.ops import ALL_OPS, COMBINERS
 from tilewright.ir.program import Argument, Call, Definition, Kernel, Opaque, Origin, Program, View
 from tilewright.ir.source import ParseError, decode, syntax_tree
 from tilewright.ir.syntax import unquote
@@ -92,10 +92,10 @@ def _values(items: Sequence[Any]) -> tuple[Expr, ...]:
 
 
 def _apply(op: str, items: Sequence[Any]) -> Expr:
-    if len(items) != OPS[op].arity:
-        raise Malformed(f"{op} takes {OPS[op].arity} operands, not {len(items)}")
+    if len(items) != ALL_OPS[op].arity:
+        raise Malformed(f"{op} takes {ALL_OPS[op].arity} operands, not {len(items)}")
     args = (_value(items[0]), *_values(items[1:])) if op == "where" else _values(items)
-    return _checked(Apply(op, args, DType.bool if OPS[op].compares else args[op == "where"].dtype))
+    return _checked(Apply(op, args, DType.bool if ALL_OPS[op].compares else args[op == "where"].dtype))
 
 
 def _multiply(left: Idx, right: Idx) -> Idx:
@@ -152,7 +152,7 @@ def _function(name: str, items: list[Any]) -> Any:
             return Indirect(_value(value, DType.i64), size)
         case [left, right] if name in ("min", "max") and _is_index(left) and _is_index(right):
             return (Min if name == "min" else Max)(left, right)
-    if name not in OPS or name in ("cast", "bitcast"):
+    if name not in ALL_OPS or name in ("cast", "bitcast"):
         raise Malformed(f"there is no function {name} of these {len(items)} operands")
     return _apply(name, items)
 
@@ -339,8 +339,9 @@ class _Reader(_Expressions):
         tensors = tuple(value for value in parameters if isinstance(value, Tensor))
         symbols = tuple(value for value in parameters if isinstance(value, Symbol))
         scratch = tuple(value for kind, value in declared if kind == "scratch")
+        views = tuple(value for kind, value in declared if kind == "words")
         with self.binding(grid.children) as axes:
-            return TileProgram(unquote(name.value), tensors, symbols, axes, self.visit(body), scratch)
+            return TileProgram(unquote(name.value), tensors, symbols, axes, self.visit(body), scratch, views)
 
     def declare(self, token: Any, kind: Any, *fields: Any) -> Any:
         label = self.at(token)
@@ -381,6 +382,9 @@ class _Reader(_Expressions):
 
     def scratch(self, value: Any) -> Tensor:
         return self.visit(value)
+
+    def words(self, view: Any, base: Any) -> tuple[Tensor, Tensor]:
+        return self.visit(view), self.expect(base, Tensor, "a tensor")
 
     def extern(self, value: Any) -> None:
         self.visit(value)

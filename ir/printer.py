@@ -282,13 +282,15 @@ class _Printer(_Expressions):
 
     def tiles(self, program: TileProgram) -> str:
         operands = [node for each in tile.statements(program.body) for node in tile.operands(each)]
-        self.count(*_sizes(program.tensors), *program.grid, *operands)
+        self.count(*_sizes((*program.tensors, *dict(program.views))), *program.grid, *operands)
         for tensor in program.tensors:
             self.line(f"parameter {self.typed(tensor)}")
         for symbol in program.symbols:
             self.line(f"parameter {self.name(symbol)}")
         for tensor in program.scratch:
             self.line(f"scratch {self.typed(tensor)}")
+        for view, base in program.views:
+            self.line(f"words {self.typed(view)} = {self.name(base)}")
         with self.block(f"grid {self.binders(program.grid)}".rstrip()):
             self.statements(program.body)
         return self.file(f"tiles {quote(program.name)}")

@@ -34,7 +34,7 @@ INFIX = {
     "div": ("/", PRODUCT),
 }
 PREFIX = {"neg": "-", "not": "~"}
-SCANS = {kind: f"cum{kind}" for kind in FOLDS}
+SCANS = {kind: f"cum{kind}" for kind in FOLDS if kind != "serial"}
 TILE_FOLDS = {op: f"fold_{op}" for op in FOLDS.values()}
 
 _PLAIN = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")

@@ -156,6 +156,7 @@ class TileProgram:
     grid: tuple[Axis, ...]  # consecutive tasks step along the last axis
     body: tuple[Statement, ...]
     scratch: tuple[Tensor, ...] = ()  # private to a task, and of constant size
+    views: tuple[tuple[Tensor, Tensor], ...] = ()  # each reads the memory of a parameter as a wider type
 
     @cached_property
     def written(self) -> frozenset[Tensor]:

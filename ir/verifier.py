@@ -12,7 +12,7 @@ from tilewright.ir.dtypes import DType
 from tilewright.ir.expr import Apply, Const, Expr, Indirect, Load, Reduce, Scan, Tensor
 from tilewright.ir.index import Axis, Div, Index, Mod, Symbol, bounds
 from tilewright.ir.node import Node, free_axes, walk
-from tilewright.ir.ops import COMBINERS, FLOAT, FOLDS, LEADERS, OPS
+from tilewright.ir.ops import ALL_OPS, COMBINERS, FLOAT, FOLDS, LEADERS, OPS, WORD_OPS
 from tilewright.ir.printer import to_text
 from tilewright.ir.program import Argument, Call, Definition, Kernel, Opaque, Program, View, leaves
 from tilewright.ir.tile import Dot, Fold, Lane, TileProgram, Var
@@ -76,7 +76,7 @@ def check_node(node: Any) -> None:
         case Reduce():
             _check_reduce(node)
         case Scan(kind, _, value):
-            _require(kind in FOLDS, f"{kind} is not a scan")
+            _require(kind in FOLDS and kind != "serial", f"{kind} is not a scan")
             _check_combine(FOLDS[kind], value.dtype)
         case Fold(op, lanes, value, start):
             _check_lanes(lanes, "a fold")
@@ -111,8 +111,8 @@ def _check_access(tensor: Tensor, indices: Sequence[Any], guard: Expr) -> None:
 
 def _check_apply(node: Apply) -> None:
     name, args = node.op, node.args
-    _require(name in OPS, f"{name} is not an op")
-    op = OPS[name]
+    _require(name in ALL_OPS, f"{name} is not an op")
+    op = ALL_OPS[name]
     _require(len(args) == op.arity, f"{name} takes {op.arity} operands, not {len(args)}")
     if name == "where":
         _require(args[0].dtype is DType.bool, f"a condition must be bool, not {args[0].dtype.name}")
@@ -180,6 +180,8 @@ def _check_definition(step: Definition) -> list[Node]:
         top = top.args[0]
     for node in nodes:
         _require(not isinstance(node, Lane | Var | Fold | Dot), "only a tile program has lanes and variables")
+        if isinstance(node, Apply):
+            _require(node.op not in WORD_OPS, f"only a tile program has {node.op}")
         if isinstance(node, Axis):
             _require(not free_axes(node.extent), f"the extent of {node.name} varies with an axis")
         if isinstance(node, Scan):
@@ -260,7 +262,7 @@ def _verify_kernel(kernel: Kernel) -> None:
 class _TileVerifier:
     def __init__(self, program: TileProgram) -> None:
         self.program = program
-        self.tensors = {*program.tensors, *program.scratch}
+        self.tensors = {*program.tensors, *program.scratch, *dict(program.views)}
 
     def verify(self) -> None:
         program = self.program
@@ -271,6 +273,8 @@ class _TileVerifier:
                 _require(len(tensor.shape) == 1, f"{tensor.name} is not flat")
             for tensor in program.scratch:
                 _require(isinstance(tensor.shape[0], int), f"the scratch {tensor.name} has no constant size")
+            for view, base in program.views:
+                _require(base in program.tensors, f"{view.name} is a view of no parameter")
             _require(not tile.lanes_of(*program.grid), "the grid has a lane")
             self.expressions([axis.extent for axis in program.grid], (), set())
         self.block(program.body, set(program.grid))
@@ -321,7 +325,8 @@ class _TileVerifier:
         _check_bound((n for n in nodes if isinstance(n, Tensor)), self.tensors, "{} is not a parameter")
         _check_bound((n for n in nodes if isinstance(n, Var)), scope, "{} is used before it is assigned")
         for node in nodes:
-            _require(not isinstance(node, Reduce | Scan), "a tile program has folds, not reductions or scans")
+            _require(not isinstance(node, Reduce), "a tile program has folds, not reductions")
+            _require(not isinstance(node, Scan) or isinstance(node.axis, Lane), "a scan runs along a lane")
             _require(
                 node is whole or not isinstance(node, Fold | Dot), "a fold or a dot must be the whole value"
             )

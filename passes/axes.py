@@ -81,6 +81,9 @@ def _can_merge(kernel: Kernel, outer: Axis, inner: Axis, repackable: frozenset[A
     if pair & scanned_axes(kernel.nodes) or 0 in (outer.extent, inner.extent):
         return False
     reductions = [node for node in kernel.nodes if isinstance(node, Reduce)]
+    serial = (r.axes for r in reductions if r.kind == "serial" and outer in r.axes)
+    if any((outer, inner) not in pairwise(axes) for axes in serial):
+        return False
     contractions = [found for found in map(contraction_of, reductions) if found]
     roles: list[Iterable[Axis]] = [definition.axes for definition in kernel.definitions]
     roles += [axes for r in reductions for axes in (r.axes, r.free)]

@@ -49,11 +49,14 @@ def contraction_of(reduction: Reduce) -> Contraction | None:
     """For an `expsum`, `exp(key)` stands for the shifted exponential."""
     if reduction.kind == "expsum":
         return contract(apply("exp", reduction.args[0]) * reduction.args[1], reduction.axes)
-    return contract(reduction.args[0], reduction.axes) if reduction.kind == "sum" else None
+    if reduction.kind not in ("sum", "serial"):
+        return None
+    return contract(reduction.args[0], reduction.axes, regroup=reduction.kind == "sum")
 
 
-def contract(term: Expr, reduced: tuple[Axis, ...]) -> Contraction | None:
-    parts = factors(term)
+def contract(term: Expr, reduced: tuple[Axis, ...], regroup: bool = True) -> Contraction | None:
+    """Regrouping the factors changes how they are rounded."""
+    parts = factors(term) if regroup else factors(term, depth=1)
     varying = [part.free.difference(reduced) for part in parts]
     widest = [axes for axes in varying if not any(axes < other for other in varying)]
     if all(axes == widest[0] for axes in widest):

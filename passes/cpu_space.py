@@ -7,10 +7,11 @@ import math
 from collections.abc import Iterator
 
 from tilewright.ir.expr import Expr
-from tilewright.ir.index import Axis, bounds, ceil_div, hint
+from tilewright.ir.index import Axis, bounds, ceil_div, hint, stride_of
 from tilewright.ir.program import Kernel
 from tilewright.passes.axes import by_stride
 from tilewright.passes.contraction import Contraction
+from tilewright.passes.grouping import has_int8_codes, is_bf16_pair, is_decoded
 from tilewright.passes.machine import Machine
 from tilewright.passes.measures import arithmetic, loads_in, points, reductions_in
 from tilewright.passes.schedule import Schedule, Space, block_key, tile_points, tile_shapes
@@ -23,6 +24,7 @@ TASK_POINTS = 1 << 13  # a streaming task this large hides the cost of handing i
 TASK_CYCLES = 300
 TRANSPOSE_CYCLES = 6  # to pack one vector across its memory order
 REGISTER_ROWS = 6
+FEW_ROWS = 8
 
 Blocks = dict[Axis, int]
 
@@ -73,18 +75,62 @@ class _Builder:
                 "unroll": (1, 2, 4),
                 "prefetch": (0, 1),
             }
+        if structure.ordered:
+            choices["ordered"], default["ordered"] = (1,), 1
+            self._keep_order(default)
+        elif any(map(self._can_group, structure.contractions)):
+            choices["grouped"] = (0, 1)
+        if "grouped" not in choices:
+            default.pop("grouped", None)
         if structure.can_split:
             choices["split"] = (1, 2, 4, 8, 16, 32, 64)
             default["split"] = self._split(blocks)
         while not self._fits(default):
             key = max(map(block_key, self.axes), key=default.__getitem__)
             default[key] = max(size for size in choices[key] if size < default[key])
+            self._keep_order(default)
         return Space(self.axes, choices, default, self._fits)
 
     def _fits(self, schedule: Schedule) -> bool:
         registers = (schedule.get("rows", 0) + 1) * schedule.get("vectors", 0) + 1
         small = all(tile_points(shape, schedule) <= MAX_TILE_POINTS for shape in self.shapes)
-        return small and registers <= self.machine.registers
+        return small and registers <= self.machine.registers and not self._out_of_order(schedule)
+
+    def _out_of_order(self, schedule: Schedule) -> list[Axis]:
+        """A serial sum can take several positions of an axis at once only with all of the axes after it."""
+        return [
+            axis
+            for axes in self.structure.ordered
+            for place, axis in enumerate(axes)
+            if schedule[block_key(axis)] > 1
+            and any(schedule[block_key(later)] < bounds(later.extent)[1] for later in axes[place + 1 :])
+        ]
+
+    def _keep_order(self, schedule: dict[str, int]) -> None:
+        while axes := self._out_of_order(schedule):
+            schedule[block_key(axes[0])] = 1
+
+    def _can_group(self, contraction: Contraction) -> bool:
+        pairs = self.machine.bf16_dots and is_bf16_pair(contraction.left, contraction.right)
+        return pairs or is_decoded(contraction.left) or is_decoded(contraction.right)
+
+    def _is_on_integers(self, contraction: Contraction) -> bool:
+        return (
+            bool(self.machine.byte_dots)
+            and has_int8_codes(contraction.left)
+            and is_decoded(contraction.right)
+        )
+
+    def _should_group(self, contraction: Contraction) -> bool:
+        """With many rows, widening an operand once costs less than scaling each run."""
+        if self.structure.ordered or not self._can_group(contraction):
+            return False
+        few = points(contraction.rows) <= FEW_ROWS
+        return (
+            not few
+            if is_bf16_pair(contraction.left, contraction.right)
+            else few or self._is_on_integers(contraction)
+        )
 
     def _sizes(self, axis: Axis) -> tuple[int, ...]:
         most = bounds(axis.extent)[1]
@@ -168,7 +214,11 @@ class _Builder:
             "pack": int(not panelled),
             "unroll": 4 if panelled else 2,
             "prefetch": int(panelled and bool(outer.rows)),
+            "grouped": int(self._should_group(outer)),
         }
+        if knobs["grouped"] and is_decoded(outer.right):
+            # Each result needs a register for its run as well.
+            knobs |= {"rows": 4, "prefetch": 1, "pack": int(points(outer.rows) > 4 * FEW_ROWS)}
         return blocks, knobs
 
     def _chain_default(self, outer: Contraction) -> tuple[Blocks, Axis | None]:
@@ -195,9 +245,9 @@ class _Builder:
 
     def _by_depth(self, contraction: Contraction) -> list[Axis]:
         """The reduced axes, innermost in memory first."""
-        widest = max(
-            loads_in(contraction.left, contraction.right), key=lambda x: points(x.free), default=None
-        )
+        loads = loads_in(contraction.left, contraction.right)
+        even = [x for x in loads if all(stride_of(x.indices[0], axis) for axis in contraction.reduced)]
+        widest = max(even or loads, key=lambda x: points(x.free), default=None)
         return by_stride(contraction.reduced, widest.indices[0] if widest else 0)[::-1]
 
     def _fill(self, blocks: Blocks, axes: list[Axis], room: int) -> None:
@@ -218,6 +268,10 @@ class _Builder:
         others = [reduction.axes[::-1] for reduction in reductions_in(*self.kernel.roots)]
         depths = [[a for a in axes if a not in own] for axes in (*others, reduced)]
         vectors = dict.fromkeys(axis for axis in (*own[:1], *sides[1][:1], row, column, reduced[0]) if axis)
+        if self.structure.ordered:
+            vectors = dict.fromkeys(axis for axis in vectors if axis in own) or vectors
+        if decoded := is_decoded(contraction.right):
+            vectors = dict.fromkeys(axis for axis in vectors if _has_panels(contraction, axis)) or vectors
         for vector in vectors:
             pair = [
                 vector if vector in side else chosen
@@ -230,7 +284,10 @@ class _Builder:
                 # One operand's block stays in L2 while the other streams past it.
                 across, along = self._block_sides(contraction, blocks, vector)
                 held = (along if self._rows_outer(contraction, blocks, vector) else across) + self.panel
-                room = max(self.machine.l2_bytes // 2 // self.dtype.size // held, 64)
+                if decoded and not (self._should_group(contraction) and across <= 4 * FEW_ROWS):
+                    held = across + along  # the decoded block stays there too
+                size = 1 if self._is_on_integers(contraction) else self.dtype.size
+                room = max(self.machine.l2_bytes // 2 // size // held, 64)
                 for depth in depths:
                     self._fill(blocks, depth, room)
                 yield blocks, vector

@@ -66,9 +66,9 @@ class Freezer:
             if not isinstance(node, Node) or isinstance(node, Tensor):
                 return node
             if node not in done:
-                if isinstance(node, Reduce) and node.kind == "sum" and (found := contraction_of(node)):
+                if isinstance(node, Reduce) and node.kind != "expsum" and (found := contraction_of(node)):
                     left, right = (operand(x, found) for x in (found.left, found.right))
-                    done[node] = Reduce("sum", node.axes, (left * right,))
+                    done[node] = Reduce(node.kind, node.axes, (left * right,))
                 elif isinstance(node, Expr) and self._is_foldable(node) and not _is_plain(node):
                     done[node] = self._store(node, _in_order(node, order), None, kernel)
                 else:
@@ -77,11 +77,17 @@ class Freezer:
 
         def operand(value: Expr, found: Contraction) -> Expr:
             across = [axis for axis in order if axis in value.free and axis not in found.reduced]
-            if not across or not self._is_foldable(value) or points(across[-1:]) < 4:
+            if not across or not self._is_constant(value) or points(across[-1:]) < 4:
                 return cut(value)
+            if not self._is_foldable(value):
+                # A weight that its user has packed stays packed, but its words and its scales go into panels.
+                is_plain = self._machine.is_gpu or isinstance(value, Load) or across[-1] not in value.free
+                return cut(value) if is_plain else value.map(lambda part: operand(part, found))
             other = found.right if value is found.left else found.left
             widest = max(loads_in(other), key=lambda x: points(x.free), default=None)
-            reduced = by_stride(found.reduced, widest.indices[0] if widest else 0)
+            reduced = by_stride(
+                filter(value.free.__contains__, found.reduced), widest.indices[0] if widest else 0
+            )
             if self._machine.is_gpu:
                 # Tensor cores take a matrix in either order. A filter's channels go where the image has them.
                 is_matrix = len(reduced) == 1 and all(
@@ -106,7 +112,8 @@ class Freezer:
         if not self._is_constant(value):
             return False
         sources = {x.tensor for x in loads_in(value)}
-        return points(value.free) * _narrowed(value).dtype.size <= 2 * sum(map(size_in_bytes, sources))
+        growth = 2 if all(source.dtype.is_float for source in sources) else 1
+        return points(value.free) * _narrowed(value).dtype.size <= growth * sum(map(size_in_bytes, sources))
 
     def _fold_scale(self, node: Any) -> Any:
         """`sum(x * w) * s` is `sum(x * (w * s))`, which folds a batch norm into its convolution."""

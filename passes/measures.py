@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from tilewright.ir.expr import Apply, Expr, Load, Reduce, Scan, Tensor
 from tilewright.ir.index import Axis, bounds, hint
 from tilewright.ir.node import walk
-from tilewright.ir.ops import OPS
+from tilewright.ir.ops import ALL_OPS
 from tilewright.ir.program import Kernel
 
 
@@ -33,7 +33,7 @@ def size_in_bytes(tensor: Tensor) -> int:
 def arithmetic(*values: Expr) -> int:
     """The cost at one point, outside reductions."""
     nodes = walk(*values, enter=lambda node: not isinstance(node, Reduce))
-    return sum(OPS[node.op].cost for node in nodes if isinstance(node, Apply))
+    return sum(ALL_OPS[node.op].cost for node in nodes if isinstance(node, Apply))
 
 
 def loads_in(*values: object) -> list[Load]:

@@ -12,8 +12,9 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from tilewright.ir.expr import TRUE, Expr, apply, const
-from tilewright.ir.node import free_axes, rewriter, substitute
+from tilewright.ir.dtypes import DType
+from tilewright.ir.expr import TRUE, Apply, Expr, apply, const
+from tilewright.ir.node import free_axes, rewriter, substitute, walk
 from tilewright.ir.ops import identity
 from tilewright.ir.tile import (
     Assign,
@@ -29,14 +30,19 @@ from tilewright.ir.tile import (
     Var,
     Write,
     lanes_of,
+    operands,
 )
 from tilewright.passes.axes import by_stride
 from tilewright.passes.machine import Machine
 from tilewright.passes.measures import arithmetic, loads_in
+from tilewright.passes.runs import run_statements
 from tilewright.passes.schedule import Schedule
 from tilewright.passes.scratch import Scratch
 from tilewright.passes.segments import Cutter, Segment
+from tilewright.passes.serial import serial_step
 from tilewright.passes.vectorise import crossing, is_panelled, size_of
+
+CACHE_LINE = 64
 
 Loops = list[tuple[Lane, list[Segment]]]  # outermost first
 Placement = dict[Lane, Segment]
@@ -46,9 +52,8 @@ Body = Callable[[Placement], list[Statement]]
 def nest(program: TileProgram, machine: Machine, schedule: Schedule, preferred: str | None) -> TileProgram:
     scratch = Scratch(machine, schedule, preferred)
     body = _Nester(scratch).block(scratch.assign_slots(program.body))
-    return dataclasses.replace(
-        program, body=body, scratch=tuple(slot.tensor for slot in scratch.slots.values())
-    )
+    tensors = tuple(slot.tensor for slot in scratch.slots.values())
+    return dataclasses.replace(program, body=body, scratch=tensors, views=tuple(scratch.words.views.items()))
 
 
 class _Nester:
@@ -102,6 +107,14 @@ class _Nester:
         )
         widest = max(offsets or [0], key=lambda index: len(set(lanes_of(index)).intersection(lanes)))
         order = sorted(by_stride(lanes, widest), key=lambda lane: (lane is vector, lane is crossed))
+        if vector in lanes and not crossed and (fields := _field_lane(statement, lanes, vector)):
+            # Unrolled, the shifts become constants and the word is loaded once. Each panel is read in one pass.
+            along = [(lane, self.cut.unrolled(lane)) for lane in order if lane not in (vector, fields)]
+            return [
+                (vector, self.cut.vectors(vector, width, vectors)),
+                *along,
+                (fields, self.cut.unrolled(fields, 8)),
+            ]
         return [
             (lane, self.cut.vectors(lane, width, 1 if crossed else vectors))
             if lane is vector
@@ -143,15 +156,27 @@ class _Nester:
             if self.scratch.vector_lane(statement) not in reduction.lanes:
                 inner = [(lane, self.cut.unrolled(lane)) for lane, _ in inner]
             op, unroll = reduction.op, 1
+        if is_serial := self.scratch.is_serial(reduction):
+            inner.sort(key=lambda loop: reduction.lanes.index(loop[0]))
+        runs, sums = self.scratch.runs.get(var, (None, None))
+        if runs and runs.steps:
+            inner, unroll = [loop for loop in inner if loop[0] not in runs.steps], 1
 
         def accumulate(total: Var) -> Body:
             def body(placed: Placement) -> list[Statement]:
                 at = self._at(placed)
                 if isinstance(reduction, Fold):
-                    return [Assign(total, apply(op, total, at(reduction.value)))]
+                    term = at(reduction.value)
+                    return [Assign(total, serial_step(total, term) if is_serial else apply(op, total, term))]
+                if runs:
+                    fetched = self._prefetches(
+                        placed, reduction.right, runs.right_scale, runs.right_offset, steps=runs.steps
+                    )
+                    return [*fetched, *run_statements(runs, reduction, sums, total, at)]
                 left, right = at(reduction.left), at(reduction.right)
-                value = apply("fma", left, right, total) if total.dtype.is_float else left * right + total
-                return [*self._prefetches(reduction, placed), Assign(total, value)]
+                fuses = total.dtype is DType.f32 or (total.dtype.is_float and not is_serial)
+                value = apply("fma", left, right, total) if fuses else left * right + total
+                return [*self._prefetches(placed, reduction.left, reduction.right), Assign(total, value)]
 
             return body
 
@@ -159,7 +184,8 @@ class _Nester:
             total = Var(f"{var.name}_{next(self.cut.numbers)}", var.dtype, _lanes(placed))
             start, nothing = self._at(placed)(reduction.start), const(identity(op, var.dtype), var.dtype)
             # A block is summed on its own, or a long sum would round each small term against a large total.
-            body: list[Statement] = [Assign(total, nothing)]
+            first, start = (start, nothing) if is_serial else (nothing, start)
+            body: list[Statement] = [Assign(total, first)]
             # Each run of tiles along the folded lanes has partial results of its own shape.
             for choice in itertools.product(*(segments for _, segments in inner)):
                 plan = [(lane, [segment]) for (lane, _), segment in zip(inner, choice, strict=True)]
@@ -216,16 +242,33 @@ class _Nester:
             vectors *= max(min(registers // used, 8) // vectors, 1)
         return dict.fromkeys(reused[-1:], rows), vectors
 
-    def _prefetches(self, dot: Dot, placed: Placement) -> list[Statement]:
-        """While one panel of a packed weight is in use, the next is fetched at the same pace."""
+    def _prefetches(
+        self, placed: Placement, *values: Expr | None, steps: tuple[Lane, ...] = ()
+    ) -> list[Statement]:
+        """While one tile's panels of a packed weight are in use, the next tile's are fetched at the same pace."""
         vector = next((lane for lane, segment in placed.items() if segment.is_vector), None)
         if not self.schedule["prefetch"] or vector is None:
             return []
-        following = {lane: segment.start for lane, segment in placed.items()}
-        following[vector] += math.prod(lane.width for lane in placed[vector].lanes)
-        packed = (x for x in loads_in(dot.left, dot.right) if is_panelled(x.indices[0], vector))
-        plain = (x for x in packed if len(loads_in(x)) == 1)
-        return [Prefetch(x.tensor, substitute(x.indices[0], following)) for x in plain]
+        starts = {lane: segment.start for lane, segment in placed.items()}
+        width = math.prod(lane.width for lane in placed[vector].lanes)
+        packed = [x for x in loads_in(*values) if is_panelled(x.indices[0], vector) and len(loads_in(x)) == 1]
+        # Within a run, each cache line is asked for. Elsewhere one line in each step is enough to lead the hardware.
+        columns = range(width, 2 * width, CACHE_LINE // 4) if steps else [width]
+        places = [
+            starts | {vector: starts[vector] + column} | dict(zip(steps, position, strict=True))
+            for column in columns
+            for position in itertools.product(*(range(lane.width) for lane in steps))
+        ]
+        return list(
+            dict.fromkeys(Prefetch(x.tensor, substitute(x.indices[0], at)) for x in packed for at in places)
+        )
+
+
+def _field_lane(statement: Assign | Store, lanes: tuple[Lane, ...], vector: Lane) -> Lane | None:
+    """The lane along which a statement takes one field after another out of packed words."""
+    shifts = [node for node in walk(*operands(statement)) if isinstance(node, Apply) and node.op == "shr"]
+    moving = free_axes(*(shift.args[1] for shift in shifts if vector in shift.args[0].free))
+    return min((lane for lane in lanes if lane in moving and lane is not vector), key=size_of, default=None)
 
 
 def _lanes(placed: Placement) -> tuple[Lane, ...]:

@@ -12,7 +12,7 @@ from typing import Any
 
 from tilewright.ir.dtypes import DType
 from tilewright.ir.expr import TRUE, Const, Expr, Load, Tensor, dense_tensor
-from tilewright.ir.index import Axis, Idx, ceil_div, contiguous_strides, offset, product
+from tilewright.ir.index import Axis, Idx, ceil_div, contiguous_strides, offset, product, stride_of
 from tilewright.ir.node import free_axes, rewriter, walk
 from tilewright.ir.tile import (
     Assign,
@@ -29,10 +29,15 @@ from tilewright.ir.tile import (
     statements,
 )
 from tilewright.passes.axes import by_stride
+from tilewright.passes.grouping import Runs, in_runs
 from tilewright.passes.machine import Machine
 from tilewright.passes.measures import arithmetic, loads_in
 from tilewright.passes.schedule import Schedule
 from tilewright.passes.vectorise import cheapest_lane, is_contiguous, is_direct, is_far_apart, size_of
+from tilewright.passes.words import Words
+
+# The blocks around a statement: each one's loop axis, and its statements so far.
+Levels = list[tuple[Axis | None, list[Statement]]]
 
 
 @dataclass(frozen=True)
@@ -46,6 +51,8 @@ class Scratch:
         self.machine, self.schedule = machine, schedule
         self.preferred = preferred  # the name of the lane that contractions should run along, if they have it
         self.slots: dict[Var, Slot] = {}
+        self.runs: dict[Var, tuple[Runs, Var | None]] = {}  # for a grouped dot, with the sums of its runs
+        self.words = Words()
         self._dot_lanes: dict[Var, Lane | None] = {}
 
     def assign_slots(self, body: tuple[Statement, ...]) -> tuple[Statement, ...]:
@@ -78,6 +85,10 @@ class Scratch:
             read = [statement.value]
         return written + [x.indices[0] for x in loads_in(*map(self.resolve, read))]
 
+    def is_serial(self, reduction: Fold | Dot) -> bool:
+        is_sum = isinstance(reduction, Dot) or reduction.op == "add"
+        return bool(self.schedule.get("ordered")) and is_sum and reduction.dtype.is_float
+
     def vector_lane(self, statement: Assign | Store) -> Lane | None:
         folded: tuple[Lane, ...] = ()
         if isinstance(statement, Store):
@@ -86,17 +97,15 @@ class Scratch:
             if isinstance(statement.value, Dot) and statement.var in self._dot_lanes:
                 return self._dot_lanes[statement.var]
             kept, values = statement.var.lanes, [statement.value]
-            folded = statement.value.lanes if isinstance(statement.value, Fold | Dot) else ()
+            if isinstance(statement.value, Fold | Dot) and not self.is_serial(statement.value):
+                folded = statement.value.lanes
         is_dot = isinstance(values[0], Dot)
         if is_dot and (chosen := next((x for x in (*kept, *folded) if x.name == self.preferred), None)):
             return chosen
         cost = 0.5 if is_dot else max(arithmetic(*values), 1) / 2
         return cheapest_lane(kept, folded, self.offsets(statement), cost, self.width(statement), reuse=is_dot)
 
-    def _visit(
-        self, body: tuple[Statement, ...], levels: list[tuple[Axis | None, list[Statement]]]
-    ) -> tuple[Statement, ...]:
-        """`levels` holds the blocks around this one: each one's loop axis, and its statements so far."""
+    def _visit(self, body: tuple[Statement, ...], levels: Levels) -> tuple[Statement, ...]:
         done = levels[-1][1]
         for statement in body:
             if isinstance(statement, For | If):
@@ -108,6 +117,9 @@ class Scratch:
                 lane = self.vector_lane(statement)
                 if isinstance(dot := statement.value, Dot):
                     self._dot_lanes[statement.var] = lane
+                    if self.schedule.get("grouped") and lane and lane in statement.var.lanes:
+                        dot = self._group(statement.var, dot, lane, levels)
+                        statement = Assign(statement.var, dot)
                     left, right = (self._stage(x, statement, lane, levels) for x in (dot.left, dot.right))
                     statement = Assign(statement.var, Dot(dot.lanes, left, right, dot.start))
                 if lane in statement.var.lanes:
@@ -115,13 +127,26 @@ class Scratch:
             done.append(statement)
         return tuple(done)
 
-    def _stage(
-        self,
-        operand: Expr,
-        user: Assign,
-        lane: Lane | None,
-        levels: list[tuple[Axis | None, list[Statement]]],
-    ) -> Expr:
+    def _group(self, var: Var, dot: Dot, lane: Lane, levels: Levels) -> Dot:
+        runs = in_runs(dot, lane, self.machine, self.words)
+        if runs is None:
+            return dot
+        sums = None
+        if runs.left_sum and runs.right_offset is not None:
+            earlier = (
+                s for _, block in levels for s in block if isinstance(s, Assign) and s.value is runs.left_sum
+            )
+            summing = next(earlier, None)
+            if summing is None:
+                summing = Assign(Var(f"{var.name}_sums", DType.f32, lanes_of(runs.left_sum)), runs.left_sum)
+                own = self.vector_lane(summing)
+                self._place(summing.var, own if own in summing.var.lanes else None, self.offsets(summing))
+                _hoist(summing, levels)
+            sums = summing.var
+        self.runs[var] = (runs, sums)
+        return runs.dot
+
+    def _stage(self, operand: Expr, user: Assign, lane: Lane | None, levels: Levels) -> Expr:
         assert isinstance(user.value, Dot)
         width = self.width(user)
         uses = math.prod(size_of(other) for other in user.var.lanes if other not in operand.free)
@@ -131,11 +156,10 @@ class Scratch:
             is_contiguous(i, lane, width) for i in offsets if lane in free_axes(i)
         )
         in_panels = along and lane in user.var.lanes
-        if (
-            uses == 1
-            or not lanes_of(operand)
-            or (in_panels and not scattered and uses <= self.schedule["rows"])
-        ):
+        # The codes of a run cost so little to decode that each register tile can do it again.
+        decodes_again = user.var in self.runs and self.runs[user.var][0].steps and not self.schedule["pack"]
+        is_used_once = uses <= self.schedule["rows"] or decodes_again
+        if uses == 1 or not lanes_of(operand) or (in_panels and not scattered and is_used_once):
             return operand
         # A broadcast operand is read down its reduced lane, which is slow if each step takes it a page further.
         depth = max(user.value.lanes, key=size_of)
@@ -150,15 +174,7 @@ class Scratch:
             self._place(var, lane, like, panel=self.schedule["vectors"] * width, inner=user.value.lanes)
         else:
             self._place(var, lane if along else depth if far_apart else self.vector_lane(staging), like)
-        # What does not change with a loop is staged before it.
-        level = len(levels) - 1
-        if not any(isinstance(node, Var) for node in walk(operand)):
-            loops = [number for number, (axis, _) in enumerate(levels) if axis is not None]
-            level = min(
-                (number - 1 for number in loops if operand.free.isdisjoint(a for a, _ in levels[number:])),
-                default=level,
-            )
-        levels[level][1].append(staging)
+        _hoist(staging, levels)
         return var
 
     def _place(
@@ -174,7 +190,9 @@ class Scratch:
             return
         model = max(like or [0], key=lambda index: len(lanes_of(index)))
         outer = [x for x in by_stride(var.lanes, model) if x is not lane]
-        outer.sort(key=lambda other: other in inner)
+        # Where the model does not step evenly along them, it says nothing of their order.
+        even = all(stride_of(model, other) is not None for other in inner)
+        outer.sort(key=lambda other: other in inner and (even or 1 + inner.index(other)))
         positions: list[Idx] = list(outer)
         sizes: list[Idx] = [other.width for other in outer]
         if lane:
@@ -184,3 +202,15 @@ class Scratch:
             sizes = [ceil_div(lane.width, panel), *sizes, panel]
         tensor = dense_tensor(var.name, var.dtype, [product(sizes)])
         self.slots[var] = Slot(tensor, offset(positions, contiguous_strides(sizes)))
+
+
+def _hoist(statement: Assign, levels: Levels) -> None:
+    """What does not change with a loop is computed before it."""
+    level, value = len(levels) - 1, statement.value
+    if not any(isinstance(node, Var) for node in walk(value)):
+        loops = [number for number, (axis, _) in enumerate(levels) if axis is not None]
+        level = min(
+            (number - 1 for number in loops if value.free.isdisjoint(a for a, _ in levels[number:])),
+            default=level,
+        )
+    levels[level][1].append(statement)

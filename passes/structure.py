@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
@@ -22,9 +22,10 @@ def sibling_groups(roots: Iterable[Any]) -> list[Group]:
     """The outermost reductions. Those over the same axes share a group unless one needs another's result."""
     outermost = [n for n in walk(*roots, enter=lambda n: not isinstance(n, Reduce)) if isinstance(n, Reduce)]
     members = dict.fromkeys(member for r in outermost for member in (r.leader, r) if member is not None)
-    groups: dict[tuple[frozenset[Axis], int], list[Reduce]] = {}
+    groups: dict[tuple[Collection[Axis], int], list[Reduce]] = {}
     for member in members:
-        groups.setdefault((frozenset(member.axes), _rank(member.leader or member, member)), []).append(member)
+        axes = member.axes if member.kind == "serial" else frozenset(member.axes)
+        groups.setdefault((axes, _rank(member.leader or member, member)), []).append(member)
     return [tuple(groups[key]) for key in sorted(groups, key=lambda key: key[1])]
 
 
@@ -74,15 +75,15 @@ class Structure:
     inner: frozenset[Axis]  # a task runs through these itself, because a reduction is shared along them
     colliding: frozenset[Axis]  # different positions along these may write to the same element
     scanned: frozenset[Axis]
+    ordered: tuple[tuple[Axis, ...], ...]  # the axes of each serial sum
 
     @property
     def can_split(self) -> bool:
         """Whether the outermost reductions can be computed in parts and merged by a second program."""
         members = {reduction for group in self.groups for reduction in group}
         nested = reductions_in(*(arg for reduction in members for arg in reduction.args))
-        return (
-            bool(members) and members.isdisjoint(nested) and all(r.axes for r in members) and not self.inner
-        )
+        divisible = all(r.axes and r.kind != "serial" for r in members)
+        return bool(members) and members.isdisjoint(nested) and divisible and not self.inner
 
 
 @lru_cache(maxsize=1 << 10)
@@ -98,6 +99,7 @@ def structure_of(kernel: Kernel) -> Structure:
         inner=frozenset(axis for axis in axes for group in groups if axis not in free_axes(*group)),
         colliding=_colliding_axes(kernel.definitions[0]),
         scanned=scanned_axes(kernel.nodes),
+        ordered=tuple(dict.fromkeys(r.axes for r in reductions if r.kind == "serial")),
     )
 
 

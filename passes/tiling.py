@@ -33,9 +33,11 @@ from tilewright.ir.tile import (
 )
 from tilewright.passes.algebra import shift_for
 from tilewright.passes.canonical import tensors_of
-from tilewright.passes.contraction import contract
+from tilewright.passes.contraction import contract, contraction_of, factors
+from tilewright.passes.grouping import is_decoded
 from tilewright.passes.measures import arithmetic, reductions_in
 from tilewright.passes.schedule import Schedule, block_key
+from tilewright.passes.serial import serial_step
 from tilewright.passes.skipping import MASKED, UNMASKED, TileTest
 from tilewright.passes.structure import Group, sibling_groups, structure_of
 
@@ -174,11 +176,17 @@ class _Tiler:
 
     def _scan(self, scan: Scan, scope: _Scope) -> Expr:
         value, op = self._lower(scan.value, scope), FOLDS[scan.kind]
-        if scope.parent is None:  # the axis has a single position
-            return value
-        running = self._assign("running", _identity(op, scan.dtype), lanes_of(value), scope.parent)
-        scope.body.append(Assign(running, apply(op, running, value)))
-        return running
+        along = self._lanes([scan.axis], scope)  # only a GPU's schedules take several positions at once
+        prefix = Scan(scan.kind, along[0], value) if along else value
+        if scope.parent is None:  # one block spans the axis
+            return prefix
+        across = tuple(lane for lane in lanes_of(value) if lane not in along)
+        running = self._assign("running", _identity(op, scan.dtype), across, scope.parent)
+        result = self._keep("prefix", apply(op, running, prefix), scope) if along else running
+        scope.body.append(
+            Assign(running, Fold(op, along, value, running) if along else apply(op, running, value))
+        )
+        return result
 
     def _reduce(self, group: Group, scope: _Scope) -> None:
         home = scope.home(free_axes(*group))
@@ -252,7 +260,9 @@ class _Tiler:
         """Take one tile into each reduction's state, which is a variable in a loop and a constant without one."""
         for inner in sibling_groups(arg for member in group for arg in member.args):
             self._reduce(inner, scope)
-        lanes = self._lanes(group[0].axes, scope)
+        lanes, is_serial = self._lanes(group[0].axes, scope), group[0].kind == "serial"
+        if is_serial:
+            lanes = tuple(lane for axis in group[0].axes for lane in self._lanes([axis], scope))
         before = dict(state)
         keys = {m.args[0]: self._key(m.args[0], scope) for m in group if m.leader}
         weights: dict[Reduce, tuple[Expr, Expr]] = {}
@@ -272,7 +282,7 @@ class _Tiler:
                     nothing = _identity(op, member.dtype)
                     value = where(_is_or_is_nan(key, new), value, nothing)
                     start = where(_is_or_is_nan(old, new), start, nothing)
-            folded = _fold(op, lanes, value, start)
+            folded = _fold(op, lanes, value, start, is_serial)
             if isinstance(var := state[member], Var):
                 scope.body.append(Assign(var, folded))
             else:
@@ -299,10 +309,10 @@ def _is_or_is_nan(value: Expr, extreme: Expr) -> Expr:
     return equal | apply("ne", value, value) if value.dtype.is_float else equal
 
 
-def _fold(op: str, lanes: tuple[Lane, ...], value: Expr, start: Expr) -> Expr:
+def _fold(op: str, lanes: tuple[Lane, ...], value: Expr, start: Expr, is_serial: bool) -> Expr:
     if not lanes:
-        return apply(op, start, value)
-    found = contract(value, lanes) if op == "add" else None
+        return serial_step(start, value) if is_serial else apply(op, start, value)
+    found = contract(value, lanes, regroup=not is_serial) if op == "add" else None
     if found and any(isinstance(axis, Lane) for axis in found.columns | found.rows):
         return Dot(lanes, found.left, found.right, start)
     return Fold(op, lanes, value, start)
@@ -323,12 +333,18 @@ def _worth_keeping(kernel: Kernel) -> set[Expr]:
             if isinstance(child, Node):
                 users[child] = users.get(child, frozenset()) | passed
                 edges.append((node, passed, child))
+    # A dot decodes its own operands, or stages them, as suits it. Nor may a serial sum's product be rounded.
+    sums = [node for node in kernel.nodes if isinstance(node, Reduce) and node.kind in ("sum", "serial")]
+    left_to_sum = {x.args[0] for x in sums if x.kind == "serial" and len(factors(x.args[0], 1)) > 1}
+    for total in filter(contraction_of, sums):
+        products = walk(total.args[0], enter=lambda node: isinstance(node, Apply) and node.op == "mul")
+        left_to_sum.update(x for x in products if is_decoded(x) and not reductions_in(x))
     return {
         child
         for parent, passed, child in edges
         if isinstance(child, Apply) and (users[child] != passed or child.free < parent.free)
         if arithmetic(child) >= WORTH_KEEPING * (1 if child.free < parent.free else 2)
-    }
+    } - left_to_sum
 
 
 def _name(kernel: Kernel) -> str:

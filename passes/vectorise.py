@@ -6,13 +6,14 @@ import math
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
 
-from tilewright.ir.expr import TRUE, Apply, Expr, Load
-from tilewright.ir.index import Axis, Idx, hint, stride_of
+from tilewright.ir.expr import TRUE, Apply, Expr, Indirect, Load
+from tilewright.ir.index import Axis, Idx, bounds, hint, stride_of
 from tilewright.ir.node import free_axes, substitute
 from tilewright.ir.tile import Lane, Var
 
 CONTIGUOUS = 1
 TRANSPOSED = 3
+SMALL_TABLE = 16
 
 
 def is_direct(operand: Expr) -> bool:
@@ -27,6 +28,8 @@ def is_contiguous(offset: Idx, axis: Axis, lanes: int) -> bool:
     """Whether each aligned run of `lanes` positions is consecutive in memory, as it also is within panels."""
     if stride_of(offset, axis) is not None:
         return stride_of(offset, axis) == 1
+    if isinstance(offset, Indirect) and bounds(offset.size)[1] <= SMALL_TABLE:
+        return True  # it costs no more: the table is in registers
     within = Axis("within", lanes)
     return stride_of(substitute(offset, {axis: Axis("run", 1 << 40) * lanes + within}), within) == 1
 

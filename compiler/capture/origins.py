@@ -13,7 +13,7 @@ from tilewright.ir.program import Origin
 
 _FRAME = re.compile(r'File "([^"]*)", line (\d+), in [^\n]*(?:\n(?!\s*File ")([^\n]*))?')
 _TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
-_PATH_NOISE = re.compile(r"^[LG]\['self'\]|^[LG](?=\[)|\b_(?:modules|parameters|buffers)\b")
+_PATH_NOISE = re.compile(r"^[LG]\['(?:self|fn)'\]|^[LG](?=\[)|\b_(?:modules|parameters|buffers)\b")
 
 
 def origin_of(node: fx.Node) -> Origin:

@@ -7,7 +7,9 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch._functorch._aot_autograd.descriptors import PlainAOTInput
 from torch._functorch.partitioners import min_cut_rematerialization_partition
+from torch._guards import TracingContext
 from torch.utils.checkpoint import CheckpointPolicy
 
 from tilewright.capture.sizes import example
@@ -22,7 +24,7 @@ _COPIES = (aten._to_copy.default, aten._unsafe_view.default, torch.ops.prims.con
 
 def partition(joint: fx.GraphModule, inputs: Any, **options: Any) -> tuple[fx.GraphModule, fx.GraphModule]:
     _recompute_large_products(joint.graph)
-    _recompute_widened(joint.graph)
+    _recompute_cheap_forms(joint.graph)
     return min_cut_rematerialization_partition(joint, inputs, **options)
 
 
@@ -57,13 +59,28 @@ def _recompute_large_products(graph: fx.Graph) -> None:
             node.meta["recompute"] = CheckpointPolicy.MUST_RECOMPUTE
 
 
-def _recompute_widened(graph: fx.Graph) -> None:
-    """Our products widen 16-bit operands as they load them, so the narrow value is the one to save."""
-    widened: set[fx.Node] = set()
+def _recompute_cheap_forms(graph: fx.Graph) -> None:
+    """Kernels widen and rearrange an operand as they load it, so the narrow value is the one to save.
+
+    A weight that needs no gradient is saved as itself too, so that the backward graph finds its packed copy.
+    """
+    sources = {x for x in graph.find_nodes(op="placeholder") if _is_fixed_weight(x)}
     for node in graph.nodes:
         op, values = node.target, [x.meta.get("val") for x in (node, *node.all_input_nodes[:1])]
-        if _is_cheap(op) and (op in _COPIES or op.is_view or op is aten.clone.default):
+        if isinstance(op, torch._ops.OpOverload) and (
+            op in _COPIES or op.is_view or op is aten.clone.default
+        ):
             sizes = [value.element_size() for value in values if isinstance(value, torch.Tensor)]
-            if (sizes == [4, 2] or node.args[0] in widened) and "recompute" not in node.meta:
-                widened.add(node)
+            if (sizes == [4, 2] or node.args[0] in sources) and "recompute" not in node.meta:
+                sources.add(node)
                 node.meta["recompute"] = CheckpointPolicy.MUST_RECOMPUTE
+
+
+def _is_fixed_weight(node: fx.Node) -> bool:
+    context, description = TracingContext.try_get(), node.meta.get("desc")
+    if context is None or context.fw_metadata is None or not isinstance(description, PlainAOTInput):
+        return False
+    metadata, place = context.fw_metadata, description.idx
+    if place not in metadata.static_input_indices or place >= len(metadata.input_info):
+        return False
+    return not (metadata.input_info[place].requires_grad or metadata.input_info[place].mutates_data)

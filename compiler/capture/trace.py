@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -18,6 +19,9 @@ from tilewright.capture.errors import ShapeMismatchError
 from tilewright.capture.origins import dotted_path
 from tilewright.capture.overlap import unless_overlapping
 from tilewright.capture.partition import partition
+from tilewright.capture.sizes import example
+
+_HAS_ADDRESS = re.compile(r"\d{9}")
 
 log = logging.getLogger("tilewright")
 
@@ -30,14 +34,28 @@ GraphCompiler = Callable[[fx.GraphModule, Mapping[int, str]], Boxed]
 def trace(
     module: fx.GraphModule, example_inputs: Sequence[Any], compile_graph: GraphCompiler
 ) -> Callable[..., Any]:
-    names = [_input_name(node) for node in module.graph.find_nodes(op="placeholder")]
+    """Each graph's `meta` gains its `phase`, and in `fixed_inputs` the weights that training leaves alone."""
+    names = input_paths(module)
     written: set[int] = set()
+    gradients = [getattr(x, "requires_grad", False) for x in example_inputs]
+    fixed: dict[str, str] = {}
 
-    def compiler(inference: bool) -> Callable[..., Boxed]:
+    def compiler(phase: str) -> Callable[..., Boxed]:
         def compile_aten(graph: fx.GraphModule, _examples: Any) -> Boxed:
             _name_inputs(graph, names)
             written.update(_written_inputs(graph))
-            compiled = compile_graph(graph, _static_inputs(graph) if inference else {})
+            graph.meta["phase"] = phase
+            static, inputs = _static_inputs(graph) if phase != "backward" else {}, _placeholders(graph)
+            # A saved input has the same name in both graphs.
+            fixed.update(
+                {
+                    inputs[i].name: path
+                    for i, path in static.items()
+                    if not _needs_gradient(inputs[i], gradients)
+                }
+            )
+            graph.meta["fixed_inputs"] = {i: fixed[x.name] for i, x in enumerate(inputs) if x.name in fixed}
+            compiled = compile_graph(graph, static if phase == "inference" else {})
             if getattr(compiled, "_boxed_call", False):
                 return compiled
 
@@ -50,9 +68,9 @@ def trace(
         return compile_aten
 
     backend = aot_autograd(
-        inference_compiler=compiler(inference=True),
-        fw_compiler=compiler(inference=False),
-        bw_compiler=compiler(inference=False),
+        inference_compiler=compiler("inference"),
+        fw_compiler=compiler("forward"),
+        bw_compiler=compiler("backward"),
         decompositions=decompositions(training=_may_need_gradients(module, example_inputs)),
         partition_fn=partition,
         keep_inference_input_mutations=True,
@@ -66,25 +84,50 @@ def trace(
     return unless_overlapping(traced, module.forward, example_inputs, written)
 
 
+def _placeholders(graph: fx.GraphModule) -> list[fx.Node]:
+    return list(graph.graph.find_nodes(op="placeholder"))
+
+
+def _place_of(node: fx.Node) -> int | None:
+    """Of an ATen graph's input, among the inputs of the Dynamo graph."""
+    description = node.meta.get("desc")
+    return description.idx if isinstance(description, PlainAOTInput) else None
+
+
+def _needs_gradient(node: fx.Node, gradients: Sequence[bool]) -> bool:
+    place = _place_of(node)
+    return place is None or place >= len(gradients) or gradients[place]
+
+
+def values_for(graph: fx.GraphModule, example_inputs: Sequence[Any]) -> list[Any]:
+    """The real value of each input of an ATen graph, or None."""
+    known = dict(enumerate(example_inputs))
+    values = [known.get(place) if (place := _place_of(x)) is not None else None for x in _placeholders(graph)]
+    return [example(x) if isinstance(x, torch.SymInt) else x for x in values]
+
+
 def _may_need_gradients(module: fx.GraphModule, inputs: Sequence[Any]) -> bool:
     switches = module.graph.find_nodes(op="call_function", target=torch._C._set_grad_enabled)
     tensors = (x for x in (*inputs, *module.parameters()) if isinstance(x, torch.Tensor))
     return bool(torch.is_grad_enabled() or switches) and any(x.requires_grad for x in tensors)
 
 
+def input_paths(module: fx.GraphModule) -> list[str]:
+    """For each input of a Dynamo graph, its dotted name in the user's program, or an empty one."""
+    return list(map(_input_name, _placeholders(module)))
+
+
 def _input_name(node: fx.Node) -> str:
     source = getattr(getattr(node, "_dynamo_source", None), "name", "")
     path = source() if callable(source) else source
     # Dynamo names some sources after the address of an object, which differs from process to process.
-    return dotted_path(path) if path.startswith("L[") else ""
+    return dotted_path(path) if path.startswith(("L[", "G[")) and not _HAS_ADDRESS.search(path) else ""
 
 
 def _name_inputs(graph: fx.GraphModule, names: Sequence[str]) -> None:
-    for node in graph.graph.find_nodes(op="placeholder"):
-        description = node.meta.get("desc")
-        if isinstance(description, PlainAOTInput) and description.idx < len(names):
-            node.meta["input_path"] = names[description.idx]
-            node.meta["input_name"] = names[description.idx].replace(".", "_")
+    for node in _placeholders(graph):
+        if (place := _place_of(node)) is not None and place < len(names):
+            node.meta["input_path"], node.meta["input_name"] = names[place], names[place].replace(".", "_")
 
 
 def _written_inputs(graph: fx.GraphModule) -> list[int]:
@@ -93,18 +136,16 @@ def _written_inputs(graph: fx.GraphModule) -> list[int]:
     if context is None or context.fw_metadata is None:
         return []
     uses = context.fw_metadata.input_info
-    inputs = graph.graph.find_nodes(op="placeholder")[len(context.fw_metadata.tokens) :]
-    descriptions = (
-        node.meta.get("desc") for node, use in zip(inputs, uses, strict=False) if use.mutates_data
-    )
-    return [x.idx for x in descriptions if isinstance(x, PlainAOTInput)]
+    inputs = _placeholders(graph)[len(context.fw_metadata.tokens) :]
+    places = (_place_of(node) for node, use in zip(inputs, uses, strict=False) if use.mutates_data)
+    return [place for place in places if place is not None]
 
 
 def _static_inputs(graph: fx.GraphModule) -> dict[int, str]:
     context = TracingContext.try_get()
     if context is None or context.fw_metadata is None:
         return {}
-    metadata, inputs = context.fw_metadata, graph.graph.find_nodes(op="placeholder")
+    metadata, inputs = context.fw_metadata, _placeholders(graph)
 
     def is_written(node: fx.Node) -> bool:
         schemas = (getattr(user.target, "_schema", None) for user in node.users if user.args[:1] == (node,))

@@ -10,6 +10,7 @@ from functools import reduce
 
 from tilewright.cpu.builder import Builder, Value, constant, integer, sequence
 from tilewright.cpu.instructions import Instructions, Linkable
+from tilewright.cpu.packed import Packed
 from tilewright.cpu.target import CpuTarget
 from tilewright.cpu.values import POSITIONS, ZEROS, Frame, Point, Values, points
 from tilewright.ir.ops import identity
@@ -32,21 +33,24 @@ def scratch_offsets(program: TileProgram) -> list[int]:
 
 
 def emit(program: TileProgram, target: CpuTarget, is_linkable: Linkable = lambda *_: False) -> str:
-    return _Emitter(program, is_linkable).module(target)
+    return _Emitter(program, target, is_linkable).module()
 
 
 class _Emitter:
-    def __init__(self, program: TileProgram, is_linkable: Linkable) -> None:
-        self.program = program
+    def __init__(self, program: TileProgram, target: CpuTarget, is_linkable: Linkable) -> None:
+        self.program, self.target = program, target
         self.builder = Builder()
-        self.frame = Frame(self.builder, Instructions(self.builder, is_linkable))
+        self.frame = Frame(
+            self.builder, Instructions(self.builder, is_linkable), Packed(self.builder, target)
+        )
         self.metadata: list[str] = []
 
-    def module(self, target: CpuTarget) -> str:
-        program, b, names = self.program, self.builder, self.frame.names
+    def module(self) -> str:
+        program, target, b, names = self.program, self.target, self.builder, self.frame.names
         tensors = (*program.tensors, *program.scratch)
         names |= {tensor: Value(f"%t{number}", "ptr") for number, tensor in enumerate(tensors)}
         names |= {symbol: Value(f"%s{number}", "i64") for number, symbol in enumerate(program.symbols)}
+        names |= {view: names[base] for view, base in program.views}
         parameters = [f"ptr noalias {names[tensor].text}" for tensor in tensors]
         parameters += [
             *(str(names[symbol]) for symbol in program.symbols),

@@ -54,11 +54,15 @@ class Instructions:
         b, first = self.builder, args[0]
         single = first.element == "float"
         accuracy = {"erfc": "_u15", "fmod": ""}.get(name, "_u10")
-        vector = f"Sleef_{name}{'f' if single else 'd'}{first.lanes}{accuracy}"
+        # A scalar takes the same function as a vector, so that a result does not depend on the schedule.
+        lanes = first.lanes or (4 if single else 2)
+        vector = f"Sleef_{name}{'f' if single else 'd'}{lanes}{accuracy}"
         # SLEEF's sinh, cosh, asinh, acosh, log1p and fmod give up on the largest arguments.
         whole_range = name not in ("sinh", "cosh", "asinh", "acosh", "log1p", "fmod")
-        if first.lanes and whole_range and self._is_linkable(vector, first.lanes * (4 if single else 8)):
-            return b.call(vector, first, *args, attributes=_PURE)
+        if whole_range and self._is_linkable(vector, lanes * (4 if single else 8)):
+            wide = [b.widen(x, lanes) for x in args]
+            result = b.call(vector, wide[0], *wide, attributes=_PURE)
+            return result if first.lanes else b.extract(result, 0)
         results = [
             b.call(
                 name + "f" * single,

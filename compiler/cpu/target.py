@@ -6,6 +6,7 @@ import platform
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import llvmlite.binding as llvm
 
@@ -32,8 +33,19 @@ class CpuTarget:
         wanted = {feature for feature in self.features if feature.startswith("+")}
         return self.triple == host().triple and wanted.issubset(host().features)
 
+    @property
+    def byte_dots(self) -> int:
+        """How many products of bytes one instruction adds up."""
+        quads = {16: "+dotprod", 32: "+avxvnni", 64: "+avx512vnni"}[self.vector_bytes]
+        return 4 if quads in self.features else 2 if self.is_x86 and self.vector_bytes > 16 else 0
+
+    @property
+    def has_bf16_dots(self) -> bool:
+        return ("+avx512bf16" if self.is_x86 else "+bf16") in self.features
+
     def machine(self, threads: int) -> Machine:
-        return Machine(False, threads, self.vector_bytes, self.registers, *_cache_sizes())
+        dots: dict[str, Any] = {"byte_dots": self.byte_dots, "bf16_dots": self.has_bf16_dots}
+        return Machine(False, threads, self.vector_bytes, self.registers, *_cache_sizes(), **dots)
 
 
 def _enabled(features: tuple[str, ...]) -> tuple[str, ...]:
@@ -48,7 +60,7 @@ def host() -> CpuTarget:
     except RuntimeError:  # LLVM can't list them on some systems; the CPU's name implies them
         flags = {}
     if not triple.startswith("x86_64"):
-        flags["neon"] = True
+        flags |= dict.fromkeys(("neon", *_arm_extensions()), True)
         vector_bytes, registers = 16, 32
     elif all(flags.get(feature) for feature in _AVX512):
         vector_bytes, registers = 64, 32
@@ -56,6 +68,17 @@ def host() -> CpuTarget:
         vector_bytes, registers = 32 if flags.get("avx2") else 16, 16
     features = tuple(f"{'+' if present else '-'}{name}" for name, present in sorted(flags.items()))
     return CpuTarget(triple, cpu, features, vector_bytes, registers)
+
+
+def _arm_extensions() -> list[str]:
+    """Those that we use and that LLVM does not report."""
+    if platform.system() == "Darwin":
+        return ["dotprod"]
+    try:
+        words = Path("/proc/cpuinfo").read_text().split()
+    except OSError:
+        return []
+    return [feature for word, feature in (("asimddp", "dotprod"), ("bf16", "bf16")) if word in words]
 
 
 @cache
@@ -67,7 +90,7 @@ def named_targets() -> dict[str, CpuTarget]:
         "cpu:avx2": CpuTarget(x86, "x86-64-v3", _enabled(_AVX2), 32, 16),
         "cpu:avx512": CpuTarget(x86, "x86-64-v4", _enabled(_AVX512), 64, 32),
         "cpu:neon": CpuTarget(arm, "generic", ("+neon",), 16, 32),
-        "cpu:apple": CpuTarget("arm64-apple-macosx12.0.0", "apple-m1", ("+neon",), 16, 32),
+        "cpu:apple": CpuTarget("arm64-apple-macosx12.0.0", "apple-m1", ("+neon", "+dotprod"), 16, 32),
     }
 
 

@@ -19,12 +19,15 @@ from tilewright.cpu.builder import (
 )
 from tilewright.cpu.functions import ARGUMENT, expansion
 from tilewright.cpu.instructions import Instructions
+from tilewright.cpu.packed import Packed
 from tilewright.ir.dtypes import DType
 from tilewright.ir.errors import BAD_INDEX, ZERO_DIVISOR
 from tilewright.ir.expr import TRUE, Apply, Const, Expr, IndexValue, Indirect, Load, NonNegative, Tensor
 from tilewright.ir.index import Binary, Div, Idx, Max, Min, Polynomial, bounds, nonnegative, stride_of
 from tilewright.ir.node import free_axes, walk
+from tilewright.ir.ops import WORD_OPS
 from tilewright.ir.tile import Lane, Var, Write
+from tilewright.ir.words import definition_of
 
 # The position along each unrolled lane. With the vector lane in it too, a point stands for a single element.
 Point = dict[Lane, int | Value]
@@ -39,6 +42,7 @@ class Frame:
 
     builder: Builder
     instructions: Instructions
+    packed: Packed
     names: dict[Any, Value] = field(default_factory=dict)  # of tensors, symbols and loop axes
     variables: dict[tuple[Any, ...], Value] = field(default_factory=dict)
     fault: Value | None = None
@@ -155,6 +159,9 @@ class Values:
             case Apply("cast", (IndexValue(index),), dtype) if max(map(abs, bounds(index))) < 2**31:
                 narrow = self.builder.convert("trunc", self.at(index, point), "i32")
                 return self.apply("cast", [narrow], DType.i32, dtype)
+            case Apply(op, args) if op in WORD_OPS:
+                native = self.frame.packed.apply(op, [self.at(arg, point) for arg in args])
+                return native or self.at(definition_of(op, args), point)
             case Apply(op, args, dtype):
                 return self.apply(op, [self.at(arg, point) for arg in args], args[0].dtype, dtype)
         raise TypeError(f"a {type(node).__name__} can't be part of a register tile")
@@ -250,6 +257,10 @@ class Values:
             return b.gather_lanes(
                 [self._read(self.address(node.tensor, offset, at), dtype, 0) for at in elements]
             )
+        if dtype is DType.f32 and isinstance(size := node.tensor.numel, int) and size > 0:
+            table = self.frame.names[node.tensor]
+            if entries := self.frame.packed.look_up(table, size, b.widen(self.at(offset, point), lanes)):
+                return entries
         addresses = b.widen(self.address(node.tensor, offset, point), lanes)
         everywhere = b.widen(mask or integer(1, "i1"), lanes)
         return b.call(

@@ -11,6 +11,7 @@ import operator
 import os
 import threading
 import weakref
+from abc import ABC, abstractmethod
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -20,7 +21,9 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
+from tilewright.formats import packer
 from tilewright.ir.expr import Tensor
+from tilewright.passes.packing import Packing
 from tilewright.passes.plan import Launch
 from tilewright.runtime.engine import Engine, Runner, torch_dtype
 
@@ -90,6 +93,8 @@ def refresh(model: torch.nn.Module) -> None:
         raise TypeError(f"refresh takes an nn.Module, not {type(model).__name__}")
     attributes = (value for module in model.modules() for value in vars(module).values())
     stale = set(map(id, (*model.parameters(), *model.buffers(), *attributes)))
+    # The packed copy of a weight that was freed is the only one.
+    stale -= {id(x) for x in (*model.parameters(), *model.buffers()) if packer.is_freed(x)}
     with _lock:
         for table in list(_store.values()):
             for key in [key for key in table if stale.intersection(key[-1])]:
@@ -98,9 +103,58 @@ def refresh(model: torch.nn.Module) -> None:
             preparation.recent.clear()
 
 
-class _Recipe:
-    """One kernel on frozen tensors."""
+class _Recipe(ABC):
+    """Computes some tensors from frozen ones, unless the store has them."""
 
+    reads: list[str]
+    writes: list[str]
+    identity: object
+
+    def results(self, weights: Tensors) -> Tensors:
+        table = _store.setdefault(weights[0], {})
+        key = (self.identity, tuple(map(id, weights)))
+        if key not in table or not self.is_current(table[key], weights):
+            table.pop(key, None)
+            # Results are the weights of later recipes, so they need versions.
+            with torch.inference_mode(False), torch.no_grad():
+                results = self.compute(weights)
+            _remember(table, key, weights, results)
+        return table[key].results
+
+    def is_current(self, entry: _Entry, weights: Tensors) -> bool:
+        return entry.stamp == _stamp(weights)
+
+    @abstractmethod
+    def compute(self, weights: Tensors) -> Tensors: ...
+
+
+class _Packer(_Recipe):
+    def __init__(self, packing: Packing, engine: Engine) -> None:
+        self.reads, self.writes = [packing.source.name], [tensor.name for tensor in packing.results]
+        self.identity = (packing.arrangement, packing.layout)
+        self._packing, self._engine = packing, engine
+
+    def is_current(self, entry: _Entry, weights: Tensors) -> bool:
+        (weight,) = weights
+        if packer.is_freed(weight):
+            return True
+        if self._packing.frees_source:
+            return False
+        # Writes to an inference tensor can't be seen, and rounding it again at each call would take too long.
+        if weight.is_inference():
+            return entry.held[-1].data_ptr() == weight.untyped_storage().data_ptr()
+        return super().is_current(entry, weights)
+
+    def compute(self, weights: Tensors) -> Tensors:
+        (weight,) = weights
+        results = packer.pack(self._packing, weight, self._engine.allocate_weight)
+        if self._packing.frees_source:
+            _store[weight].clear()  # other entries would keep its memory alive
+            packer.free(weight)
+        return results
+
+
+class _Kernel(_Recipe):
     def __init__(self, launches: Sequence[Launch], engine: Engine) -> None:
         parts = [part for launch in launches for part in launch.parts]
         self.memory = {operand.memory.name: operand.memory for part in parts for operand in part.operands}
@@ -116,19 +170,11 @@ class _Recipe:
             engine.load([launch], self.reads + self.writes, []) for launch in launches
         ]
 
-    def results(self, weights: Tensors) -> Tensors:
-        table = _store.setdefault(weights[0], {})
-        key = (self.identity, tuple(map(id, weights)))
-        if key not in table or table[key].stamp != _stamp(weights):
-            table.pop(key, None)
-            with torch.inference_mode(
-                False
-            ):  # results are the weights of later recipes, so they need versions
-                results = tuple(self._allocate(self.memory[name]) for name in self.writes)
-            for runner in self._runners:
-                runner(weights + results, ())
-            _remember(table, key, weights, results)
-        return table[key].results
+    def compute(self, weights: Tensors) -> Tensors:
+        results = tuple(self._allocate(self.memory[name]) for name in self.writes)
+        for runner in self._runners:
+            runner(weights + results, ())
+        return results
 
     def _allocate(self, memory: Tensor) -> torch.Tensor:
         assert isinstance(memory.numel, int)
@@ -138,8 +184,10 @@ class _Recipe:
 class Preparation:
     """Call it with the tensors named by `sources`, for those named by `results`."""
 
-    def __init__(self, kernels: Sequence[Sequence[Launch]], engine: Engine, needed: Collection[str]) -> None:
-        self._recipes = [_Recipe(launches, engine) for launches in kernels]
+    def __init__(
+        self, steps: Sequence[Sequence[Launch] | Packing], engine: Engine, needed: Collection[str]
+    ) -> None:
+        self._recipes = [_Packer(x, engine) if isinstance(x, Packing) else _Kernel(x, engine) for x in steps]
         made = dict.fromkeys(name for recipe in self._recipes for name in recipe.writes)
         self.sources = list(
             dict.fromkeys(name for r in self._recipes for name in r.reads if name not in made)

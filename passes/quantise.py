@@ -1,0 +1,143 @@
+"""Gives weights a storage format.
+
+The other passes see each such weight as a plain stack of matrices, so they fuse and lay out as they always do.
+Afterwards, each load of one is replaced by the expression that decodes it.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+from tilewright.ir.dtypes import DType
+from tilewright.ir.expr import Apply, Expr, Load, Tensor, cast, dense_tensor, load
+from tilewright.ir.index import contiguous_strides, offset, unflatten
+from tilewright.ir.node import rewriter, substitute
+from tilewright.ir.program import Call, Definition, Kernel, Program
+from tilewright.passes.activations import depth_axis, round_operand
+from tilewright.passes.canonical import Instance, Operand
+from tilewright.passes.decoding import decode
+from tilewright.passes.formats import Format, Integer
+from tilewright.passes.machine import Machine
+from tilewright.passes.packing import ROTATED_BLOCK, Arrangement, BitLayout, Packing, layout_for
+from tilewright.passes.pipeline import Optimised
+from tilewright.passes.weights import expose_weights, product_in
+
+
+@dataclass(frozen=True)
+class Storage:
+    """What is wanted for a weight. Activations and rotation apply only where its uses allow them."""
+
+    name: str
+    format: Format
+    arrangement: Arrangement
+    activations: str | None = None
+    rotate: bool = False
+    frees_source: bool = False
+
+
+def optimise_quantised(
+    program: Program,
+    storages: Mapping[Tensor, Storage],
+    machine: Machine,
+    optimise: Callable[[Program], Optimised],
+) -> Optimised:
+    exposed = expose_weights(program, storages)
+    users: dict[Tensor, list[Definition]] = {weight: [] for weight in storages}
+    for step in exposed.steps:
+        if isinstance(step, Definition):
+            for weight in storages.keys() & step.reads:
+                users[weight].append(step)
+    packings = {weight: _packing(weight, storages[weight], users[weight], machine) for weight in storages}
+    matrices = {w: dense_tensor(f"{w.name}.matrices", w.dtype, x.layout.shape) for w, x in packings.items()}
+
+    def as_matrices(node: Any) -> Any:
+        if not (isinstance(node, Load) and node.tensor in packings):
+            return node
+        roles, shape = packings[node.tensor].arrangement, node.tensor.shape
+        indices = [
+            offset([node.indices[dim] for dim in dims], contiguous_strides([shape[dim] for dim in dims]))
+            for dims in (roles.stack, roles.rows, roles.depth)
+        ]
+        return load(matrices[node.tensor], indices, node.guard)
+
+    steps: list[Definition | Call] = []
+    for step in exposed.steps:
+        if isinstance(step, Definition) and not packings.keys().isdisjoint(step.reads):
+            steps += [x.map(rewriter(as_matrices)) for x in _with_activations(step, packings)]
+        else:
+            steps.append(step)
+    inputs = (*program.inputs, *matrices.values())
+    optimised = optimise(dataclasses.replace(program, inputs=inputs, steps=tuple(steps)))
+    by_name = {matrices[weight].name: packing for weight, packing in packings.items()}
+    return dataclasses.replace(
+        optimised,
+        inputs=program.inputs,
+        prepare=(*packings.values(), *optimised.prepare),
+        steps=tuple(
+            _decoding(x, by_name, machine) if isinstance(x, Instance) else x for x in optimised.steps
+        ),
+        visible={name: owner for name, owner in optimised.visible.items() if name not in by_name},
+    )
+
+
+def _is_linear_layer(user: Definition, weight: Tensor, arrangement: Arrangement) -> bool:
+    product = product_in(user, [weight])
+    return product is not None and depth_axis(product, arrangement) is not None
+
+
+def _packing(weight: Tensor, storage: Storage, users: list[Definition], machine: Machine) -> Packing:
+    format, arrangement = storage.format, storage.arrangement
+    linear = [_is_linear_layer(user, weight, arrangement) for user in users]
+    # Rounding to int8 would only lose accuracy where the weight is no integer.
+    pays = any(linear) and (storage.activations != "int8" or isinstance(format.element, Integer))
+    activations = storage.activations if pays else None
+    shape = arrangement.shape_of(weight.shape)
+    rotated = storage.rotate and activations is not None and all(linear) and shape[2] % ROTATED_BLOCK == 0
+    layout = layout_for(format, shape, machine, rotated)
+    return Packing(storage.name, weight, arrangement, layout, activations, storage.frees_source)
+
+
+def _with_activations(step: Definition, packings: Mapping[Tensor, Packing]) -> list[Definition]:
+    if product := product_in(step, packings):
+        packing = packings[product.weight.tensor]
+        if packing.activations and depth_axis(product, packing.arrangement):
+            return round_operand(step, product, packing.activations, packing.layout.rotated)
+    return [step]
+
+
+def _decoding(instance: Instance, packings: Mapping[str, Packing], machine: Machine) -> Instance:
+    operands, packed = {}, []
+    for parameter, operand in instance.operands.items():
+        if packing := packings.get(operand.memory.name):
+            parts = packing.layout.tensors(parameter.name).values()
+            operands |= dict(zip(parts, map(Operand, packing.results), strict=True))
+            packed.append((parameter, operand.start, packing.layout))
+        else:
+            operands[parameter] = operand
+    if not packed:
+        return instance
+    kernel = _decoded_kernel(instance.kernel, tuple(packed), machine.is_gpu)
+    return dataclasses.replace(instance, kernel=kernel, operands=operands)
+
+
+@lru_cache(maxsize=256)
+def _decoded_kernel(
+    kernel: Kernel, packed: tuple[tuple[Tensor, int, BitLayout], ...], is_gpu: bool
+) -> Kernel:
+    places = {parameter: (start, layout) for parameter, start, layout in packed}
+    replacements: dict[Expr, Expr] = {}
+    for node in kernel.nodes:
+        if isinstance(node, Load) and node.tensor in places:
+            start, layout = places[node.tensor]
+            position, guard = (substitute(x, replacements) for x in (node.indices[0], node.guard))
+            at = unflatten(position + start, layout.shape)
+            value = decode(layout, layout.tensors(node.tensor.name), at, guard)
+            replacements[node] = cast(value, node.dtype)
+            # Tensor cores need a 16-bit weight. On a CPU, rounding it on the way to fp32 would only cost time.
+            if node.dtype.is_half and not is_gpu:
+                replacements[Apply("cast", (node,), DType.f32)] = value
+    return kernel.map(rewriter(replace=replacements))

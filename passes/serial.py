@@ -1,0 +1,39 @@
+"""Batch invariance: every sum of floats adds its terms one by one, in an order that no schedule can change.
+
+Pointwise ops already give the same bits wherever they are computed, and no algebra applies to a serial sum. So
+neither fusion, nor tile sizes, nor the number of threads then has any effect on a result.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+from tilewright.ir.dtypes import DType
+from tilewright.ir.expr import Apply, Expr, Reduce, apply, cast
+from tilewright.ir.index import hint
+from tilewright.ir.node import rewriter
+from tilewright.ir.program import Definition, Program
+
+
+def with_serial_sums(program: Program) -> Program:
+    rewrite = rewriter(_serial)
+    steps = (step.map(rewrite) if isinstance(step, Definition) else step for step in program.steps)
+    return dataclasses.replace(program, steps=tuple(steps))
+
+
+def serial_step(total: Expr, term: Expr) -> Expr:
+    """In f64 a product can't be told from a term that happens to be one, so it is rounded like any term."""
+    if isinstance(term, Apply) and term.op == "mul" and term.dtype is DType.f32:
+        return apply("fma", *term.args, total)
+    return total + term
+
+
+def _serial(node: Any) -> Any:
+    if not (isinstance(node, Reduce) and node.kind == "sum" and node.dtype.is_float):
+        return node
+    (term,), axes = node.args, tuple(sorted(node.axes, key=lambda axis: hint(axis.extent)))
+    if isinstance(term, Apply) and term.op == "mul":
+        return Reduce("serial", axes, (term,))
+    # A long sum in fp32 would round each small term against a large total.
+    return cast(Reduce("serial", axes, (cast(term, DType.f64),)), node.dtype)
