@@ -39,7 +39,7 @@ def executable(
     With `owns_inputs`, that list has the last reference to them, as it has to a backward graph's saved tensors.
     With `watch`, the steps run one at a time, and it is given each one's position just before and just after.
     """
-    return _Writer(plan, engine, constants, engine.load, watch).function(owns_inputs)
+    return Writer(plan, engine, constants, engine.load, watch).function(owns_inputs)
 
 
 def load_steps(
@@ -57,7 +57,7 @@ def load_steps(
     results = [x for step in steps if isinstance(step, Call) for x in step.writes if x.name in external]
     places = [external.index(result.name) for result in results]
     plan = Plan((*map(Opaque, external), *symbols), (), tuple(steps), tuple(results), {}, {})
-    function = _Writer(plan, engine, (), load, None).function(owns_inputs=False)
+    function = Writer(plan, engine, (), load, None).function(owns_inputs=False)
 
     def run(tensors: Sequence[torch.Tensor], sizes: tuple[int, ...]) -> None:
         for place, result in zip(places, function([*tensors, *sizes]), strict=True):
@@ -66,11 +66,11 @@ def load_steps(
     return run
 
 
-def _view(base: torch.Tensor, shape: Sequence[int], strides: Sequence[int], offset: int) -> torch.Tensor:
+def view(base: torch.Tensor, shape: Sequence[int], strides: Sequence[int], offset: int) -> torch.Tensor:
     return base.as_strided(shape, strides, base.storage_offset() + offset)
 
 
-def _laid_out(
+def laid_out(
     tensor: torch.Tensor, dtype: torch.dtype, shape: tuple[int, ...], strides: tuple[int, ...]
 ) -> torch.Tensor:
     """What an op really returns need not have the strides that tracing predicted and that kernels rely on."""
@@ -90,7 +90,7 @@ def _laid_out(
     return result
 
 
-class _Writer:
+class Writer:
     def __init__(
         self,
         plan: Plan,
@@ -104,8 +104,8 @@ class _Writer:
         self.owners = {owner.name: owner for owner in plan.visible.values()}
         self.globals: dict[str, Any] = {
             "empty_strided": torch.empty_strided,
-            "view": _view,
-            "laid_out": _laid_out,
+            "view": view,
+            "laid_out": laid_out,
         }
         self.lines: list[str] = []
         self.variables: dict[str, str] = {}  # by the name of a buffer or an opaque value
