@@ -6,6 +6,7 @@ import dataclasses
 import logging
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -22,7 +23,8 @@ from tilewright.options import OptionError, Options, parse_options
 from tilewright.passes.formats import FormatError
 from tilewright.passes.plan import Plan
 from tilewright.passes.quantise import Storage
-from tilewright.pipeline import plan_program
+from tilewright.pipeline import optimise_program
+from tilewright.planning import plan_kernels, run_by_range
 from tilewright.runtime.engine import Engine
 from tilewright.runtime.executable import executable
 from tilewright.targets import cannot_run, engine_for
@@ -81,12 +83,15 @@ def _compile_graph(
             raise cannot_run(captured.device, options.target)
         # Tuning runs real tensors, whatever mode the graph was traced in.
         with unset_fake_temporarily(), tracing(None):
-            plan = plan_program(program, engine, options, static_inputs, sample)
+            optimised = optimise_program(program, engine, options, static_inputs, sample)
+            plan = plan_kernels(optimised, engine, options)
             if observe:
                 observe(plan, engine)
             if not engine.runs_here:
                 return _eager(graph)
-            return executable(plan, engine, captured.constants, owns_inputs=sample.phase == "backward")
+            is_backward = sample.phase == "backward"
+            load = partial(executable, engine=engine, constants=captured.constants, owns_inputs=is_backward)
+            return run_by_range(optimised, plan, engine, options, load)
     except (UnsupportedOpError, OptionError, FormatError):
         raise
     except Exception as error:

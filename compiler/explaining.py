@@ -14,11 +14,11 @@ from tilewright.capture.trace import input_paths
 from tilewright.formats.packer import dequantised, is_freed
 from tilewright.ir.expr import Tensor
 from tilewright.ir.index import hint
-from tilewright.ir.program import Call, Origin
+from tilewright.ir.program import Call, Origin, View
 from tilewright.options import parse_options
-from tilewright.passes.measures import bytes_moved, operations
+from tilewright.passes.measures import bytes_moved, operations, size_in_bytes
 from tilewright.passes.packing import Packing
-from tilewright.passes.plan import Launch, Plan
+from tilewright.passes.plan import Launch, Plan, VendorCall
 from tilewright.report import Fallback, KernelReport, Report, SourceLine, StoredValue, WeightReport
 from tilewright.runtime.engine import Engine
 
@@ -61,8 +61,12 @@ def explain(model: Callable[..., Any], *inputs: Any, **options: Any) -> Report:
 
 def report_of(graphs: Sequence[tuple[Plan, Engine]], weights: tuple[WeightReport, ...] = ()) -> Report:
     steps = [(step, plan, engine) for plan, engine in graphs for step in plan.steps]
-    kernels = tuple(_kernel(step, plan, engine) for step, plan, engine in steps if isinstance(step, Launch))
-    calls = (step for step, _, _ in steps if isinstance(step, Call) and step.origins)
+    kernels = tuple(
+        _kernel(step, plan, engine) if isinstance(step, Launch) else _vendor_kernel(step)
+        for step, plan, engine in steps
+        if isinstance(step, Launch | VendorCall)
+    )
+    calls = (step for step, _, _ in steps if type(step) is Call and step.origins)
     fallbacks = tuple(Fallback(call.origins[0].op, _lines(call.origins)) for call in calls)
     return Report(len(graphs), kernels, fallbacks, weights)
 
@@ -86,6 +90,21 @@ def layer_report(packing: Packing, weight: torch.Tensor, name: str | None = None
 def _lines(origins: Iterable[Origin]) -> tuple[SourceLine, ...]:
     return tuple(
         dict.fromkeys(SourceLine(origin.file, origin.line, origin.code) for origin in origins if origin.file)
+    )
+
+
+def _vendor_kernel(call: VendorCall) -> KernelReport:
+    (result,) = call.writes
+    operands = [x for x in call.args if isinstance(x, View)]
+    return KernelReport(
+        name=f"vendor {call.target}",
+        ops=tuple(dict.fromkeys(origin.op for origin in call.origins)),
+        lines=_lines(call.origins),
+        flops=operations(call.kernel),
+        bytes=size_in_bytes(result)
+        + sum(size_in_bytes(Tensor("", x.tensor.dtype, x.shape, x.strides)) for x in operands),
+        stores=(StoredValue(result.name, size_in_bytes(result), "the vendor's kernel computes it"),),
+        source="",
     )
 
 

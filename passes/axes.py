@@ -30,7 +30,10 @@ def find_split(nodes: Iterable[Any], keep: frozenset[Axis] = frozenset()) -> tup
             if free_axes(size) or axis.extent % size != 0 or size in (1, axis.extent):
                 continue
             split = Axis(f"{axis.name}o", axis.extent // size) * size + Axis(f"{axis.name}i", size)
-            if not any(isinstance(part, Div | Mod) for part in walk(rewriter(replace={axis: split})(node))):
+            if not any(
+                isinstance(part, Div | Mod) and part.free
+                for part in walk(rewriter(replace={axis: split})(node))
+            ):
                 return axis, split
     return None
 

@@ -204,7 +204,7 @@ class _Nester:
     def _dot_plan(self, statement: Assign, dot: Dot) -> tuple[Loops, Loops]:
         """The loops over register tiles, and the loops down the reduced lanes inside them."""
         vector, width = self.scratch.vector_lane(statement), self.scratch.width(statement)
-        heights, vectors = self._register_tile(statement.var.lanes, dot, vector)
+        heights, vectors = self._register_tile(statement.var, dot, vector)
 
         def cut(lane: Lane) -> list[Segment]:
             if lane is vector:
@@ -223,11 +223,11 @@ class _Nester:
         return [(lane, cut(lane)) for lane in outer], [(lane, cut(lane)) for lane in inner]
 
     def _register_tile(
-        self, kept: tuple[Lane, ...], dot: Dot, vector: Lane | None
+        self, var: Var, dot: Dot, vector: Lane | None
     ) -> tuple[dict[Lane, int], int]:
         """How far to unroll the lanes along which an operand is reused, and how many vectors each position has."""
         rows, vectors = self.schedule["rows"], self.schedule["vectors"]
-        registers = rows * vectors
+        kept, registers = var.lanes, rows * vectors
         sides = [[lane for lane in kept if lane not in operand.free] for operand in (dot.left, dot.right)]
         reused = sorted(
             (max(side, key=size_of) for side in sides if side and vector not in side), key=size_of
@@ -239,7 +239,8 @@ class _Nester:
         # With few rows there are registers to spare for more vectors.
         used = min(rows, reused[-1].width) if reused else 1
         if used <= rows // 2:
-            vectors *= max(min(registers // used, 8) // vectors, 1)
+            most = 4 if var in self.scratch.runs else 8  # a run holds its words in registers too
+            vectors *= max(min(registers // used, most) // vectors, 1)
         return dict.fromkeys(reused[-1:], rows), vectors
 
     def _prefetches(

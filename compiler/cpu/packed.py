@@ -35,7 +35,10 @@ class Packed:
                 f"x86.{_X86_HALVES[self.bits]}", args[0], halves, integer(1, "i16", halves.lanes)
             )
         pairs = self._call(f"x86.{_X86_PAIRS[self.bits]}", halves, *(self._as(x, "i8") for x in args[:2]))
-        return self._as(b.binary("add", halves, pairs), "i32")
+        # An empty piece of assembly keeps LLVM from reordering the additions, which would spill their operands.
+        total = b.binary("add", halves, pairs)
+        kept = b.value(f'call {total.type} asm "", "=v,0"({total}) {_PURE}', total.element, total.lanes)
+        return self._as(kept, "i32")
 
     def _bytes(self, unsigned: Value, signed: Value, total: Value, is_small: bool) -> Value:
         b = self.builder
