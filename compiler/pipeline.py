@@ -1,4 +1,4 @@
-"""From a captured program to a plan."""
+"""From a captured program to optimised kernels."""
 
 from __future__ import annotations
 
@@ -15,22 +15,9 @@ from tilewright.ir.printer import to_text
 from tilewright.ir.program import Program
 from tilewright.options import OptionError, Options
 from tilewright.passes.pipeline import Optimised, optimise
-from tilewright.passes.plan import Plan
 from tilewright.passes.quantise import optimise_quantised
 from tilewright.passes.serial import with_serial_sums
-from tilewright.planning import plan_kernels
 from tilewright.runtime.engine import Engine
-
-
-def plan_program(
-    program: Program,
-    engine: Engine,
-    options: Options,
-    static_inputs: Mapping[int, str] | None = None,
-    sample: Sample | None = None,
-) -> Plan:
-    optimised = optimise_program(program, engine, options, static_inputs or {}, sample)
-    return plan_kernels(optimised, engine, options)
 
 
 def optimise_program(

@@ -222,9 +222,7 @@ class _Nester:
         inner = sorted(by_stride(dot.lanes, model), key=lambda lane: lane is vector)
         return [(lane, cut(lane)) for lane in outer], [(lane, cut(lane)) for lane in inner]
 
-    def _register_tile(
-        self, var: Var, dot: Dot, vector: Lane | None
-    ) -> tuple[dict[Lane, int], int]:
+    def _register_tile(self, var: Var, dot: Dot, vector: Lane | None) -> tuple[dict[Lane, int], int]:
         """How far to unroll the lanes along which an operand is reused, and how many vectors each position has."""
         rows, vectors = self.schedule["rows"], self.schedule["vectors"]
         kept, registers = var.lanes, rows * vectors

@@ -35,13 +35,13 @@ def compiled(function, dynamic=None, fullgraph=False, **options):
 
 def record_plans(monkeypatch):
     """A list that gains the plan of each graph that is compiled, backward graphs too."""
-    plans, plan_program = [], backend.plan_program
+    plans, plan_kernels = [], backend.plan_kernels
 
     def recording(*args):
-        plans.append(plan_program(*args))
+        plans.append(plan_kernels(*args))
         return plans[-1]
 
-    monkeypatch.setattr(backend, "plan_program", recording)
+    monkeypatch.setattr(backend, "plan_kernels", recording)
     return plans
 
 
