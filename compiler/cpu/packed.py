@@ -6,6 +6,7 @@ from tilewright.cpu.builder import Builder, Value, integer, type_name
 from tilewright.cpu.target import CpuTarget
 
 _PURE = "nounwind willreturn memory(none)"
+_IN_ORDER = "nounwind willreturn memory(inaccessiblemem: readwrite)"
 _X86_PAIRS = {256: "avx2.pmadd.ub.sw", 512: "avx512.pmaddubs.w.512"}
 _X86_HALVES = {256: "avx2.pmadd.wd", 512: "avx512.pmaddw.d.512"}
 _X86_PERMUTE = {256: "avx2.permps", 512: "avx512.permvar.sf.512"}
@@ -37,7 +38,9 @@ class Packed:
         pairs = self._call(f"x86.{_X86_PAIRS[self.bits]}", halves, *(self._as(x, "i8") for x in args[:2]))
         # An empty piece of assembly keeps LLVM from reordering the additions, which would spill their operands.
         total = b.binary("add", halves, pairs)
-        kept = b.value(f'call {total.type} asm "", "=v,0"({total}) {_PURE}', total.element, total.lanes)
+        kept = b.value(
+            f'call {total.type} asm sideeffect "", "=v,0"({total}) {_IN_ORDER}', total.element, total.lanes
+        )
         return self._as(kept, "i32")
 
     def _bytes(self, unsigned: Value, signed: Value, total: Value, is_small: bool) -> Value:
