@@ -1,127 +1,95 @@
-"""Shares a graph's budget between its kernels."""
+"""Shares a graph's budget between its kernels, and waits out a busy machine."""
 
 from __future__ import annotations
 
-import logging
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
-from typing import TypeVar
+from typing import Generic, TypeVar
 
-from tilewright.autotune.kernel_search import KernelSearch
-from tilewright.autotune.measure import Busy, Measure, Rejected
-from tilewright.costmodel.features import Analysis
-from tilewright.costmodel.model import CostModel
-from tilewright.ir.program import Kernel
-from tilewright.passes.machine import Machine
+from tilewright.autotune.measure import Busy, Measure, OutOfTime, Rejected, State, Stop, Trial
 from tilewright.passes.schedule import Schedule
-from tilewright.passes.scheduling import space_of
 
 T = TypeVar("T")
 
-PROFILE_SHARE = 0.4  # of the budget, at most, for timing the incumbents
-NEGLIGIBLE = 0.005  # of the graph's time
-TURN = 6  # measurements of one kernel in a row, since its inputs have to be made for each turn
-MAX_BUSY = 8  # disturbed measurements in a row
-
-log = logging.getLogger("tilewright")
-
-
-@dataclass(frozen=True)
-class Task:
-    kernel: Kernel
-    instances: int  # in the graph
-    incumbent: Schedule
+NEGLIGIBLE = 0.003  # of the graph's time
+MISJUDGED = 8  # times its predicted time, that a kernel which has not been timed may take
+TURN = 4  # trials of one kernel in a row, since the worker can't keep every kernel's inputs
+PAUSES = (0.02, 0.1, 0.4)  # seconds before each repeat of a disturbed measurement
+MAX_DROPPED = 10  # measurements in a row
 
 
-@dataclass(frozen=True)
-class Outcome:
-    winners: Mapping[Kernel, Schedule]  # only where an incumbent was beaten
-    disturbed: bool  # the machine was too busy for the search to count as done
+@dataclass(eq=False)
+class Task(Generic[T]):
+    """`trials` is lazy: a kernel that never gets a turn costs nothing."""
+
+    subject: T
+    weight: float  # how often it runs in one call of the graph
+    seconds: float  # predicted, until it has been timed
+    trials: Iterator[Trial]
+    is_timed: bool = False
+    spent: float = 0
+
+    @property
+    def share(self) -> float:
+        return self.weight * self.seconds
 
 
-def search_graph(
-    tasks: list[Task],
-    machine: Machine,
-    measure: Measure,
-    deadline: float,
-    clock: Callable[[], float] = time.monotonic,
-) -> Outcome:
-    """No measurement starts after the clock has reached the deadline."""
-    return _GraphSearch(machine, measure, deadline, clock).run(tasks)
-
-
-class _GraphSearch:
-    def __init__(
-        self, machine: Machine, measure: Measure, deadline: float, clock: Callable[[], float]
-    ) -> None:
-        self.machine, self.measure, self.deadline, self.clock = machine, measure, deadline, clock
-        self.model = CostModel()
-        self.instances: dict[KernelSearch, int] = {}
-        self.trusted = self.busy = self.busy_in_a_row = 0
-
-    def run(self, tasks: list[Task]) -> Outcome:
-        self._profile(tasks)
-        total = sum(map(self._share, self.instances))
-        spent = {search: 0.0 for search in self.instances if self._share(search) >= NEGLIGIBLE * total}
-        while self._may_measure() and (unfinished := [s for s in spent if not s.is_finished]):
-            # The heaviest goes first, and from then on each gets seconds in proportion to its time.
-            search = max(unfinished, key=lambda s: self._share(s) / (spent[s] + 1))
-            start = self.clock()
-            self._take_turn(search)
-            spent[search] += self.clock() - start
-        for search in spent:
-            log.info(
-                "%d x %.1f us -> %.1f us in %d trials: %s",
-                *(self.instances[search], search.first_seconds * 1e6, search.seconds * 1e6),
-                *(search.trials, dict(search.best)),
-            )
-        return Outcome(
-            {search.kernel: search.best for search in spent if search.seconds < search.first_seconds},
-            disturbed=self.busy_in_a_row >= MAX_BUSY or self.busy > self.trusted,
-        )
-
-    def _share(self, search: KernelSearch) -> float:
-        return search.seconds * self.instances[search]
-
-    def _may_measure(self) -> bool:
-        return self.clock() < self.deadline and self.busy_in_a_row < MAX_BUSY
-
-    def _until_trusted(self, attempt: Callable[[], T]) -> T | None:
-        while self._may_measure():
+def take_turns(
+    tasks: Sequence[Task[T]], deadline: float, clock: Callable[[], float] = time.monotonic
+) -> Iterator[tuple[T, Trial, float]]:
+    """Each trial as it ends, with the seconds that it took. None starts that is likely to end too late."""
+    unfinished, costs = list(tasks), dict.fromkeys(tasks, 0.0)
+    while True:
+        least = NEGLIGIBLE * sum(task.share for task in tasks)
+        worthwhile = [x for x in unfinished if x.share * (1 if x.is_timed else MISJUDGED) >= least]
+        if not worthwhile:
+            return
+        # The heaviest goes first, and from then on each gets seconds in proportion to its time.
+        task = max(worthwhile, key=lambda x: x.share / (x.spent + 1))
+        for _ in range(TURN):
+            start = clock()
             try:
-                result = attempt()
-            except Busy:
-                self.busy, self.busy_in_a_row = self.busy + 1, self.busy_in_a_row + 1
-            else:
-                self.trusted, self.busy_in_a_row = self.trusted + 1, 0
-                return result
-        return None
-
-    def _profile(self, tasks: list[Task]) -> None:
-        """Time the incumbents, from the one that is estimated to matter most."""
-        start = self.clock()
-        analyses = {
-            t.kernel: Analysis(t.kernel, space_of(t.kernel, self.machine), self.machine) for t in tasks
-        }
-        for task in sorted(tasks, key=lambda t: -t.instances * analyses[t.kernel].seconds(t.incumbent)):
-            if self.clock() - start > PROFILE_SHARE * (self.deadline - start):
+                trial = next(task.trials, None) if start + 2 * costs[task] < deadline else None
+            except OutOfTime:
+                return
+            if trial is None:
+                unfinished.remove(task)
                 break
-            try:
-                timed = self._until_trusted(partial(self.measure, task.kernel, [task.incumbent]))
-            except Rejected as reason:
-                log.debug("not searching a kernel: %s", reason)
-                continue
-            if timed:
-                search = KernelSearch(
-                    task.kernel, analyses[task.kernel], task.incumbent, timed[0], self.model
-                )
-                self.instances[search] = task.instances
+            is_first = trial.won and not task.is_timed
+            if trial.won:
+                task.seconds, task.is_timed = trial.seconds, True
+            ended = clock()
+            yield task.subject, trial, ended - start
+            task.spent += clock() - start
+            if trial.state is State.TIMED and not is_first:
+                costs[task] = ended - start
+            if is_first:  # its share may be far from what was predicted
+                break
 
-    def _take_turn(self, search: KernelSearch) -> None:
-        steps = 0
-        while self._may_measure() and not search.is_finished and (steps < TURN or search.is_confirming):
-            if (candidate := search.propose()) is not None:
-                self._until_trusted(partial(search.step, candidate, self.measure))
-            steps += 1
+
+class Patience:
+    """Repeats a disturbed measurement, then drops it, and in the end gives up."""
+
+    def __init__(self, deadline: float, sleep: Callable[[float], None] = time.sleep) -> None:
+        self._deadline, self._sleep = deadline, sleep
+        self._trusted = self._dropped = self._dropped_in_a_row = 0
+
+    def insist_on_calm(self) -> None:
+        if self._dropped > self._trusted or self._dropped_in_a_row >= MAX_DROPPED:
+            raise Stop("the machine was too busy to time kernels")
+
+    def __call__(self, measure: Measure, schedules: Sequence[Schedule]) -> Sequence[float]:
+        for pause in (0, *PAUSES):
+            self._sleep(max(min(pause, self._deadline - time.monotonic()), 0))
+            try:
+                seconds = measure(schedules)
+            except Busy as busy:
+                reason = str(busy)
+            else:
+                self._trusted, self._dropped_in_a_row = self._trusted + 1, 0
+                return seconds
+        self._dropped, self._dropped_in_a_row = self._dropped + 1, self._dropped_in_a_row + 1
+        if self._dropped_in_a_row >= MAX_DROPPED:
+            self.insist_on_calm()
+        raise Rejected(reason, State.NOISY)

@@ -1,104 +1,126 @@
-"""The search of one kernel's space: propose, rank, measure, and confirm before anything wins."""
+"""The search of one kernel's space: ask, measure, confirm before anything wins, and tell."""
 
 from __future__ import annotations
 
-import logging
 import math
-import random
-import statistics
-from functools import partial
+from collections.abc import Iterable, Iterator, Sequence
 
-from tilewright.autotune.measure import Measure, Rejected
-from tilewright.autotune.proposals import Proposer
-from tilewright.costmodel.features import Analysis
-from tilewright.costmodel.model import CostModel
-from tilewright.ir.program import Kernel
-from tilewright.passes.schedule import Schedule
+import optuna
+from optuna.trial import TrialState
 
-MIN_GAIN = 1.02  # less is within the noise of a timing
-PATIENCE = 32  # trials with no new winner
-CURIOSITY = 0.05  # what an untried value adds to a predicted score
-HOPELESS = 3  # times the incumbent's analytic estimate
-SAMPLED, NEARBY = 4, 48  # candidates that are ranked for one trial
-SAMPLER_TURN = 3  # one trial in so many goes to the sampler, which can leave a local optimum
+from tilewright.autotune.guide import Guide
+from tilewright.autotune.measure import HOPELESS, Measure, Rejected, State, Trial
+from tilewright.autotune.samplers import Exhausted, distributions_of, make_sampler, quietly
+from tilewright.autotune.terrain import Terrain
+from tilewright.passes.schedule import Schedule, Space
 
-log = logging.getLogger("tilewright")
+MIN_GAIN = 1.015  # less is within the noise of a timing
 
 
 class KernelSearch:
-    """Each step makes one measurement."""
+    """It knows the machine only through `measure`, so it can be replayed on recorded times.
+
+    `history` has the trials of an earlier search to go on from. `seeds` are tried before the sampler is asked,
+    and need not be in the space. The search ends after `patience` trials with no new winner.
+    """
 
     def __init__(
-        self, kernel: Kernel, analysis: Analysis, incumbent: Schedule, seconds: float, model: CostModel
+        self,
+        space: Space,
+        guide: Guide,
+        measure: Measure,
+        sampler: str = "ours",
+        seed: int = 0,
+        pool: Sequence[Schedule] | None = None,
+        patience: float = math.inf,
+        history: Iterable[Trial] = (),
+        seeds: Sequence[Schedule] = (),
     ) -> None:
-        self.kernel, self.best = kernel, incumbent
-        # Times are kept on the scale of the first, through ratios, because a machine's speed drifts.
-        self.first_seconds = self.seconds = seconds
-        self.trials = 0
-        self._analysis, self._model = analysis, model
-        self._proposer, self._rng = Proposer(analysis.space, seed=0), random.Random(0)
-        self._tried = [incumbent]
-        self._challenger: tuple[Schedule, float] | None = None
-        self._last_win = 0
-        self._exhausted = False
-        self._record(incumbent, seconds)
+        self._measure, self._patience, self._seeds = measure, patience, seeds
+        self._terrain = Terrain(space, seed, pool)
+        self._distributions = distributions_of(self._terrain)
+        self.history: list[Trial] = []
+        self.winner: Trial | None = None
+        self._since_win = 0
+        with quietly():
+            self._study = optuna.create_study(
+                sampler=make_sampler(sampler, seed, self._terrain, guide, self.history)
+            )
+        for trial in history:
+            self._tell(trial)
 
     @property
-    def is_finished(self) -> bool:
-        return self._exhausted or self.trials - self._last_win >= PATIENCE
+    def best(self) -> Schedule | None:
+        return self.winner.schedule if self.winner else None
 
-    @property
-    def is_confirming(self) -> bool:
-        return self._challenger is not None
+    def trials(self, first: Schedule | None = None) -> Iterator[Trial]:
+        """Whatever wins must have beaten `first`, so the search ends if that has no time."""
+        while first is not None and self.winner is None:
+            yield (trial := self._tell(self._try(first)))
+            if trial.state not in (State.TIMED, State.NOISY):
+                return
+        for schedule in self._seeds:
+            if all(trial.schedule != schedule for trial in self.history):
+                yield self._tell(self._try(schedule))
+        while self._distributions and self._since_win < self._patience:
+            try:
+                with quietly():
+                    asked = self._study.ask(self._distributions)
+            except Exhausted:
+                return
+            point = self._terrain.open_near(tuple(asked.params[key] for key in self._distributions))
+            if point is None:
+                return
+            yield self._tell(self._try(self._terrain.schedule(point)), asked)
 
-    def propose(self) -> Schedule | None:
-        """What to measure next."""
-        if self._challenger:
-            return self._challenger[0]
-        sources = [partial(self._proposer.near, self.best, NEARBY), partial(self._proposer.ask, SAMPLED)]
-        for source in sources[::-1] if self.trials % SAMPLER_TURN == SAMPLER_TURN - 1 else sources:
-            if candidates := self._worth_trying(source()):
-                return self._most_promising(candidates)
-        self._exhausted = True
-        return None
-
-    def step(self, candidate: Schedule, measure: Measure) -> None:
-        """If the machine is busy, this raises and nothing is learnt."""
+    def _try(self, schedule: Schedule) -> Trial:
         try:
-            incumbent_seconds, seconds = measure(self.kernel, [self.best, candidate])
-            gain = incumbent_seconds / seconds
-        except Rejected as reason:
-            log.debug("skipped the schedule %s: %s", candidate, reason)
-            gain = 0
-        if gain >= MIN_GAIN and not self._challenger:
-            self._challenger = (candidate, gain)
-            return
-        if self._challenger:
-            gain, self._challenger = min(gain, self._challenger[1]), None
-        self.trials += 1
-        self._tried.append(candidate)
-        self._record(candidate, self.seconds / gain if gain else math.inf)
-        if gain >= MIN_GAIN:
-            self.best, self.seconds, self._last_win = candidate, self.seconds / gain, self.trials
+            if self.winner is None:
+                return Trial(schedule, State.TIMED, self._measure([schedule])[0], won=True)
+            gain = self._gain(self.winner.schedule, schedule)
+            if gain >= MIN_GAIN:
+                gain = min(gain, self._gain(self.winner.schedule, schedule))
+        except Rejected as rejection:
+            return Trial(schedule, rejection.state, note=rejection.reason)
+        state = State.PRUNED if gain * HOPELESS < 1 else State.TIMED
+        return Trial(schedule, state, self.winner.seconds / gain, won=gain >= MIN_GAIN)
 
-    def _record(self, schedule: Schedule, seconds: float) -> None:
-        self._proposer.tell(schedule, self.first_seconds / seconds)
-        self._model.observe(self.kernel, self._analysis.features(schedule), seconds)
+    def _gain(self, incumbent: Schedule, candidate: Schedule) -> float:
+        before, after = self._measure([incumbent, candidate])
+        return before / after
 
-    def _worth_trying(self, candidates: list[Schedule]) -> list[Schedule]:
-        """A measurement can't be interrupted, so one of a very slow schedule would swallow the budget."""
-        limit = HOPELESS * self._analysis.seconds(self.best)
-        return [c for c in candidates if c not in self._tried and self._analysis.seconds(c) <= limit]
+    def _tell(self, trial: Trial, asked: optuna.Trial | None = None) -> Trial:
+        self.history.append(trial)
+        self._since_win += trial.state is not State.NOISY
+        if trial.won and (self.winner is None or trial.seconds < self.winner.seconds):
+            self.winner, self._since_win = trial, 0
+        if trial.schedule not in self._terrain:
+            return trial
+        point = self._terrain.point(trial.schedule)
+        self._terrain.tried.add(point)
+        params = dict(zip(self._distributions, point, strict=True))
+        with quietly():
+            if asked is None:
+                self._study.add_trial(as_optuna_trial(trial, params, self._distributions))
+            elif trial.state is State.TIMED:
+                self._study.tell(asked, trial.seconds)
+            else:
+                if trial.state is State.PRUNED:
+                    asked.report(trial.seconds, 0)
+                self._study.tell(asked, state=_STATES.get(trial.state, TrialState.FAIL))
+        return trial
 
-    def _most_promising(self, candidates: list[Schedule]) -> Schedule:
-        if self._model.is_ready:
-            predicted = self._model.scores([self._analysis.features(c) for c in candidates])
-            scores = [p + CURIOSITY * self._novelty(c) for p, c in zip(predicted, candidates, strict=True)]
-        else:
-            scores = [self._rng.uniform(1, 1.3) / self._analysis.seconds(c) for c in candidates]
-        return candidates[scores.index(max(scores))]
 
-    def _novelty(self, candidate: Schedule) -> float:
-        """Up to 1, when no value that it changes has been tried. The model knows nothing of those."""
-        changed = [(key, value) for key, value in candidate.items() if value != self.best[key]]
-        return statistics.mean(1 / (1 + sum(x[key] == value for x in self._tried)) for key, value in changed)
+_STATES = {State.TIMED: TrialState.COMPLETE, State.PRUNED: TrialState.PRUNED}
+
+
+def as_optuna_trial(
+    trial: Trial, params: dict[str, int], distributions: dict[str, optuna.distributions.BaseDistribution]
+) -> optuna.trial.FrozenTrial:
+    return optuna.trial.create_trial(
+        state=_STATES.get(trial.state, TrialState.FAIL),
+        value=trial.seconds if trial.state in _STATES else None,
+        params=params,
+        distributions=distributions,
+        intermediate_values={0: trial.seconds} if trial.state is State.PRUNED else {},
+    )

@@ -1,4 +1,4 @@
-"""Makes up the contents of a kernel's tensors, and compares what two runs leave in them."""
+"""Makes up the contents of a kernel's tensors."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import math
 import torch
 
 from tilewright.ir.dtypes import DType
-from tilewright.ir.expr import Apply, Const, Expr, Indirect, Tensor
+from tilewright.ir.expr import Indirect, Tensor
 from tilewright.ir.index import hint
 from tilewright.ir.program import Kernel
 from tilewright.passes.canonical import tensors_of
@@ -17,7 +17,7 @@ from tilewright.passes.structure import structure_of
 from tilewright.runtime.engine import torch_dtype
 
 PERIOD = 65521  # random values repeat after this many: a prime, so that no two rows are alike
-TOLERANCES = {DType.f64: 1e-10, DType.f32: 1e-4, DType.f16: 2**-9, DType.bf16: 2**-6}
+BYTES = range(112, 124)  # finite and normal as an 8-bit float of any kind, and as the exponent of a scale
 
 Contents = dict[Tensor, torch.Tensor]
 
@@ -31,15 +31,7 @@ class Fill(enum.Enum):
     ZEROS = enum.auto()  # integers are 0, the only index that is always valid
 
 
-def can_fault(kernel: Kernel) -> bool:
-    """Whether some contents would be an error: a bad index, or a zero divisor."""
-    divisions = (n for n in kernel.nodes if isinstance(n, Apply) and n.op in ("quot", "rem"))
-    return any(isinstance(node, Indirect) for node in kernel.nodes) or any(
-        node.dtype.is_integer and not isinstance(node.args[1], Const) for node in divisions
-    )
-
-
-def make_inputs(kernel: Kernel, fill: Fill, device: torch.device) -> Contents:
+def make_inputs(kernel: Kernel, fill: Fill) -> Contents:
     """Outputs are filled too, since a kernel may read them or write only a part. Symbols take their hints."""
     generator = torch.Generator().manual_seed(0)
     contents = {}
@@ -47,7 +39,7 @@ def make_inputs(kernel: Kernel, fill: Fill, device: torch.device) -> Contents:
         size = max(hint(tensor.numel), 1)
         pattern = _pattern(kernel, tensor, fill, min(size, PERIOD), generator)
         repeats = math.ceil(size / len(pattern))
-        contents[tensor] = pattern.to(device, torch_dtype(tensor.dtype)).repeat(repeats)[:size]
+        contents[tensor] = pattern.to(torch_dtype(tensor.dtype)).repeat(repeats)[:size]
     return contents
 
 
@@ -71,22 +63,11 @@ def _pattern(
         # Distinct as far as they can be, since the order of colliding writes is not defined.
         count = max(min(*indexed, most, 1 << 20), 1)
         return torch.randperm(count, generator=generator, device="cpu")
+    if tensor.dtype is DType.u8:
+        return (BYTES.start + uniform * len(BYTES)).floor()
+    if tensor.dtype is DType.u32 and fill is Fill.VARIED:
+        return (uniform * most).floor()  # packed codes, of which every bit counts
     # It may be a position that a mask is made from. A late one leaves most of the work to do.
     structure = structure_of(kernel)
     longest = min(max((hint(axis.extent) for axis in (*structure.axes, *structure.reduced)), default=1), most)
     return ((uniform + 1) * longest / 2).floor().clamp(min=1)
-
-
-def tolerance_of(kernel: Kernel) -> float:
-    """Another order of summation can flip a rounding, so the kernel's narrowest type decides."""
-    return max(TOLERANCES.get(node.dtype, 0) for node in kernel.nodes if isinstance(node, Expr | Tensor))
-
-
-def matches(got: torch.Tensor, want: torch.Tensor, tolerance: float) -> bool:
-    """Element by element, against the largest: a norm would hide one wrong value among millions."""
-    if torch.equal(got, want):
-        return True
-    if not want.is_floating_point():
-        return False
-    scale = want.nan_to_num(0, 0, 0).abs().max().item()
-    return torch.allclose(got, want, rtol=0, atol=tolerance * scale, equal_nan=True)

@@ -23,8 +23,8 @@ FLIPPED = 1e-3  # the share of integers that may differ where they are rounded f
 
 
 def evaluate(kernel: Kernel, contents: Contents) -> Contents:
-    """The outputs, on the CPU. Those of a large kernel are computed only at points spread evenly over it."""
-    tensors = {t.name: value.to("cpu", copy=t in kernel.writes) for t, value in contents.items()}
+    """The outputs. Those of a large kernel are computed only at points spread evenly over it."""
+    tensors = {t.name: value.clone() if t in kernel.writes else value for t, value in contents.items()}
     run_kernel(_thinned(kernel), tensors, {x: x.hint for x in kernel.nodes if isinstance(x, Symbol)})
     return {tensor: tensors[tensor.name] for tensor in kernel.writes}
 

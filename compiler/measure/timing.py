@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -10,25 +11,31 @@ from pathlib import Path
 
 import torch
 
-from tilewright.autotune.measure import Busy
+from tilewright.autotune.measure import HOPELESS, Busy
 
 Sample = Callable[[], float]  # runs something, and returns the seconds that it took
 
-MIN_ROUNDS, MAX_ROUNDS = 3, 25
-ENOUGH_SECONDS = 0.06
-LOST = 2  # times the first sample's time, at which one round settles the matter
+MAX_ROUNDS = 41
+# For a candidate that takes over so many times the incumbent's time, the rounds and seconds that are enough.
+ENOUGH = ((2, 1, 0), (HOPELESS, 2, 0), (1.05, 3, 0.02), (0, 7, 0.05), (0, 3, 0.5))
+MIN_DISTURBED = 4  # rounds, before the machine counts as busy
 MAX_WAITING = 0.1  # of a round's time
 MAX_SPREAD = 1.5  # of the median over the fastest
-GPU_HEAD_START_CYCLES = 5_000_000
+GPU_HEAD_START_CYCLES = 2_000_000
+MIN_FLUSH_BYTES = (
+    256 << 20
+)  # also clears the last-level cache of AMD's GPUs, which `L2_cache_size` leaves out
 
 
 def seconds_of(run: Callable[[], None], device: torch.device) -> float:
+    """On a GPU, the run starts with nothing in L2."""
     if device.type == "cpu":
         start = time.perf_counter()
         run()
         return time.perf_counter() - start
     with torch.cuda.device(device):
         begin, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        _flush_buffer(device).zero_()
         # The launches queue up behind this, so the time that Python takes over them does not count.
         torch.cuda._sleep(GPU_HEAD_START_CYCLES)
         begin.record()
@@ -36,6 +43,12 @@ def seconds_of(run: Callable[[], None], device: torch.device) -> float:
         end.record()
         end.synchronize()
         return begin.elapsed_time(end) / 1e3
+
+
+@functools.cache
+def _flush_buffer(device: torch.device) -> torch.Tensor:
+    size = max(2 * torch.cuda.get_device_properties(device).L2_cache_size, MIN_FLUSH_BYTES)
+    return torch.empty(size // 4, dtype=torch.int32, device=device)
 
 
 def seconds_waited() -> float:
@@ -52,7 +65,7 @@ def time_in_turns(
     waited: Callable[[], float] = seconds_waited,
     clock: Callable[[], float] = time.perf_counter,
 ) -> list[float]:
-    """The median of each sample, over the rounds that nothing disturbed.
+    """The seconds of each sample, from the rounds that nothing disturbed. The first is the incumbent.
 
     A thread that loses its core holds up its team for a whole time slice. Such timings can agree well with
     each other, so their spread alone would not give them away.
@@ -67,12 +80,22 @@ def time_in_turns(
             disturbed += 1
         else:
             rounds.append([times[position] for position in range(len(samples))])
-        lost = bool(rounds) and min(rounds[-1][1:], default=0) > LOST * rounds[-1][0]
-        if clock() - start > ENOUGH_SECONDS and (lost or max(len(rounds), disturbed) >= MIN_ROUNDS):
+        ratio = _relative(rounds)[-1] if rounds else 0
+        if any(
+            ratio > slow and len(rounds) >= count and clock() - start >= least
+            for slow, count, least in ENOUGH
+        ):
+            break
+        if disturbed >= MIN_DISTURBED + 2 * len(rounds):
             break
     if disturbed > len(rounds):
         raise Busy(f"threads waited for a core in {disturbed} of {disturbed + len(rounds)} rounds")
-    columns = list(zip(*rounds, strict=True))
-    if any(statistics.median(column) > MAX_SPREAD * min(column) for column in columns):
+    if any(statistics.median(column) > MAX_SPREAD * min(column) for column in zip(*rounds, strict=True)):
         raise Busy("the timings disagree")
-    return [statistics.median(column) for column in columns]
+    first = statistics.median(times[0] for times in rounds)
+    return [first * ratio for ratio in _relative(rounds)]
+
+
+def _relative(rounds: list[list[float]]) -> list[float]:
+    """Each sample's time over the first's. Within one round the machine's speed has had no time to drift."""
+    return [statistics.median(times[place] / times[0] for times in rounds) for place in range(len(rounds[0]))]

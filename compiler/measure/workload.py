@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 
 import torch
@@ -13,7 +13,7 @@ from tilewright.autotune.measure import Rejected
 from tilewright.costmodel.records import CacheState
 from tilewright.ir.expr import dense_tensor
 from tilewright.ir.index import Symbol, hint
-from tilewright.ir.program import Kernel
+from tilewright.ir.program import Call, Kernel
 from tilewright.measure.inputs import Contents, Fill, make_inputs
 from tilewright.measure.reference import agrees, evaluate
 from tilewright.measure.timing import seconds_of
@@ -21,50 +21,45 @@ from tilewright.passes.canonical import Instance, Operand, tensors_of
 from tilewright.passes.measures import bytes_moved, loads_in, operations
 from tilewright.passes.plan import Launch, parts_of
 from tilewright.passes.scheduling import Scheduled
-from tilewright.runtime.engine import Engine, Runner, torch_dtype
+from tilewright.passes.vendor import VENDOR
+from tilewright.runtime.engine import Engine
+from tilewright.runtime.executable import Loader, load_steps
 
 SAMPLE_WORK = 1 << 23  # operations and bytes for each thread; a call with less would mostly time Python
 MAX_REPEATS = 32
 MAX_COPIES = 128
 MAX_COPIED_BYTES = 256 << 20
 
-Load = Callable[[Sequence[Launch], Sequence[str], Sequence[Symbol]], Runner]
-
 
 class Loaded:
     """A schedule's code, which is gone when this is. On a CPU a short kernel is repeated within one call."""
 
     def __init__(
-        self, kernel: Kernel, scheduled: Scheduled, engine: Engine, load: Load | None = None
+        self, kernel: Kernel, scheduled: Scheduled, engine: Engine, load: Loader | None = None
     ) -> None:
         self._kernel, self._tensors = kernel, tensors_of(kernel)
         work = (operations(kernel) // 2 + bytes_moved(kernel) + 1) / engine.machine.threads
-        self.repeats = 1 if engine.machine.is_gpu else max(min(int(SAMPLE_WORK / work), MAX_REPEATS), 1)
+        is_native = not engine.machine.is_gpu and scheduled.schedule != VENDOR
+        self.repeats = max(min(int(SAMPLE_WORK / work), MAX_REPEATS), 1) if is_native else 1
         symbols = [node for node in kernel.nodes if isinstance(node, Symbol)]
         self._sizes = tuple(map(hint, symbols))
         instances = [self._instance(number, symbols) for number in range(self.repeats)]
-        launches = [Launch((part,)) for instance in instances for part in parts_of(instance, scheduled)]
+        parts = [part for instance in instances for part in parts_of(instance, scheduled)]
+        steps = [part if isinstance(part, Call) else Launch((part,)) for part in parts]
         names = [x.memory.name for instance in instances for x in instance.operands.values()]
-        memory = {x.memory.name: x.memory for launch in launches for x in launch.parts[0].operands}
-        temporaries = [] if engine.joins_launches else [memory[name] for name in memory if name not in names]
-        self._temporaries = [
-            torch.empty(hint(t.numel), dtype=torch_dtype(t.dtype), device=engine.device) for t in temporaries
-        ]
-        external = names + [tensor.name for tensor in temporaries]
-        load = load or getattr(engine, "load_briefly", None) or engine.load
-        groups = [launches] if engine.joins_launches else [[launch] for launch in launches]
-        self._runners = [load(group, external, symbols) for group in groups]
+        self._runner = load_steps(
+            steps, names, symbols, engine, load or getattr(engine, "load_briefly", None)
+        )
 
     def _instance(self, number: int, symbols: Sequence[Symbol]) -> Instance:
         operands = {t: Operand(dense_tensor(f"{t.name}.{number}", t.dtype, t.shape)) for t in self._tensors}
         return Instance(self._kernel, operands, {symbol: symbol for symbol in symbols}, ())
 
     def arguments(self, repeats: Sequence[Contents]) -> list[torch.Tensor]:
-        return [contents[tensor] for contents in repeats for tensor in self._tensors] + self._temporaries
+        return [contents[tensor] for contents in repeats for tensor in self._tensors]
 
     def run(self, arguments: Sequence[torch.Tensor]) -> None:
-        for runner in self._runners:
-            runner(arguments, self._sizes)
+        self._runner(arguments, self._sizes)
 
 
 class Workload:
@@ -124,7 +119,7 @@ class Workload:
 def _valid_inputs(kernel: Kernel) -> tuple[Contents, Contents]:
     """With the reference's outputs for them."""
     for fill in Fill:
-        contents = make_inputs(kernel, fill, torch.device("cpu"))
+        contents = make_inputs(kernel, fill)
         try:
             outputs = evaluate(kernel, contents)
         except (IndexError, RuntimeError):

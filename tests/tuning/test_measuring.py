@@ -1,4 +1,4 @@
-"""Real kernels are compiled, run and compared. Their times are made up, so no test depends on a clock."""
+"""Real kernels are compiled, run and compared with the reference. No test depends on a clock."""
 
 import gc
 import itertools
@@ -8,15 +8,19 @@ from pathlib import Path
 
 import pytest
 import torch
+from support import Compiled
 from tuning_harness import instances_of
 
-import tilewright
-from tilewright.autotune.measure import Busy, Rejected
-from tilewright.measure import bench
-from tilewright.measure.inputs import matches
+from tilewright.autotune.measure import Busy
+from tilewright.costmodel.records import HOT, cache_states
+from tilewright.measure import reference
+from tilewright.measure.inputs import Fill, make_inputs
 from tilewright.measure.timing import time_in_turns
+from tilewright.measure.workload import Loaded, Workload
 from tilewright.passes.scheduling import apply_schedule, space_of
+from tilewright.passes.vendor import VENDOR
 from tilewright.targets import engine_for
+from tilewright.tuning import kernels_of, tuning_by
 
 
 @pytest.fixture
@@ -24,19 +28,14 @@ def engine():
     return engine_for(torch.device("cpu"), None)
 
 
-@pytest.fixture
-def timings(monkeypatch, tmp_path):
-    """Every candidate runs once and is a tenth faster than the incumbent. Lists the measurements made."""
-    calls = []
+def kernel_of(function, *inputs, engine):
+    (instance,) = instances_of(function, *inputs, machine=engine.machine)
+    return instance.kernel
 
-    def time_in_turns(samples):
-        calls.append([sample() for sample in samples])
-        return [1, 0.9][: len(samples)] if len(calls) < 6 else [1] * len(samples)
 
-    monkeypatch.setattr(bench, "time_in_turns", time_in_turns)
-    monkeypatch.setattr("tilewright.autotune.kernel_search.PATIENCE", 2)
-    monkeypatch.setenv("TILEWRIGHT_CACHE_DIR", str(tmp_path))
-    return calls
+def loaded(kernel, engine, schedule=None):
+    schedule = schedule or space_of(kernel, engine.machine).default
+    return Loaded(kernel, apply_schedule(kernel, schedule, engine.machine), engine)
 
 
 def update_cache(cache, position, new):
@@ -56,136 +55,111 @@ PROGRAMS = {
     "root": (lambda x: x.log() + x.rsqrt(), X),
     "scatter": (update_cache, X.clone(), torch.arange(5), torch.ones(5, 40)),
     "in place": (decay, X.clone(), X),
+    "scan": (lambda x: x.cumsum(1), X),
+    "rounded": (lambda a: (a @ a.T * 9).round().to(torch.int8), X),
+    "attention": (lambda a: (a @ a.T).softmax(-1) @ a, X),
     "bfloat16": (lambda a: (a @ a.T).tanh(), X.bfloat16()),
 }
 
 
 @pytest.mark.parametrize("name", [*PROGRAMS, "symbolic"])
-def test_made_up_inputs_are_valid_and_other_schedules_agree_on_them(name, engine, timings):
+def test_made_up_inputs_are_valid_and_schedules_agree_with_the_reference(name, engine, monkeypatch):
     function, *inputs = PROGRAMS.get(name, (lambda a: (a @ a.T).sum(0), X))
     instances = instances_of(function, *inputs, machine=engine.machine, dynamic=name == "symbolic")
-    measure = bench.Bench(instances, engine)
-    for instance in instances:
-        space = space_of(instance.kernel, engine.machine)
-        assert measure(instance.kernel, [space.default, space.sample(random.Random(0))]) == [1, 0.9]
-    assert len(timings) == len(instances) > 0
+    assert instances
+    for kernel, cache in cache_states(instances).items():
+        schedules = (None, space_of(kernel, engine.machine).sample(random.Random(0)))
+        candidates = [loaded(kernel, engine, schedule) for schedule in schedules]
+        for points in (1 << 20, 64):  # all of the reference, and a sample of it
+            monkeypatch.setattr(reference, "MAX_POINTS", points)
+            workload = Workload(kernel, cache, engine)
+            assert all(workload.is_right(x) and workload.sample(x) > 0 for x in candidates)
 
 
-@pytest.mark.parametrize("fault", ["differs", "does not compile"])
-def test_a_faulty_candidate_is_rejected(fault, engine, timings, monkeypatch):
-    (right,) = instances_of(lambda x: x * 2, X, machine=engine.machine)
-    (wrong,) = instances_of(lambda x: x * 2.001, X, machine=engine.machine)
-    space = space_of(right.kernel, engine.machine)
-
-    def miscompile(kernel, schedule, machine):
-        if schedule is not space.default and fault != "differs":
-            raise NotImplementedError(fault)
-        return apply_schedule(kernel if schedule is space.default else wrong.kernel, schedule, machine)
-
-    monkeypatch.setattr(bench, "apply_schedule", miscompile)
-    candidate = {key: values[0] for key, values in space.choices.items()}
-    with pytest.raises(Rejected, match=fault):
-        bench.Bench([right], engine)(right.kernel, [space.default, candidate])
-    assert timings == []
+@pytest.mark.parametrize("weights", ["int4g32", "mxfp4", "mxfp8", "nvfp4", "e5m2"])
+def test_made_up_packed_weights_decode_to_finite_and_normal_numbers(weights, engine):
+    kernels = []
+    with tuning_by(lambda optimised, *_: kernels.extend(kernels_of(optimised)) or {}):
+        Compiled(torch.nn.Linear(256, 32, bias=False), weights=weights)(torch.ones(3, 256))
+    (kernel,) = kernels
+    (output,) = reference.evaluate(kernel, make_inputs(kernel, Fill.VARIED)).values()
+    assert 1e-20 < output.abs().median() < 1e20
+    assert Workload(kernel, HOT, engine).is_right(loaded(kernel, engine))
 
 
-def test_one_wrong_element_among_a_million_is_a_mismatch():
+def test_the_vendors_kernel_is_checked_and_timed_like_any_other(engine):
+    kernel = kernel_of(lambda a, b: (a @ b).relu(), X, X.T.contiguous(), engine=engine)
+    workload = Workload(kernel, HOT, engine)
+    for candidate in (loaded(kernel, engine, VENDOR), loaded(kernel, engine)):
+        assert workload.is_right(candidate)
+        assert workload.sample(candidate) > 0
+
+
+@pytest.mark.parametrize("row", [0, 1023])
+def test_even_the_first_schedule_must_agree_with_the_reference(row, engine):
+    def doubled(faulty):
+        return kernel_of(
+            lambda x: x * (2 + (torch.arange(1024) == faulty)[:, None]), torch.ones(1024, 1024), engine=engine
+        )
+
+    assert not Workload(doubled(500), HOT, engine).is_right(loaded(doubled(row), engine))
+
+
+def test_a_fault_between_the_points_of_the_reference_shows_against_the_first_schedule(engine, monkeypatch):
+    def marked(row):
+        return kernel_of(lambda x: x * (2 + (torch.arange(24) == row)[:, None]), X, engine=engine)
+
+    monkeypatch.setattr(reference, "MAX_POINTS", 4)
+    workload = Workload(marked(7), HOT, engine)
+    assert workload.is_right(loaded(marked(7), engine))
+    assert not workload.is_right(loaded(marked(8), engine))
+
+
+def test_one_wrong_element_among_a_million_is_a_mismatch(engine):
+    kernel = kernel_of(lambda x: x * 2, X, engine=engine)
     want = torch.randn(1 << 20, generator=torch.Generator().manual_seed(0))
     want[:2] = torch.tensor([math.nan, -math.inf])
-    assert matches(want * (1 + 1e-6), want, 1e-4)
+    assert reference.agrees(kernel, want * (1 + 1e-6), want)
     for position, value in ((0, 0), (1, math.inf), (2, want[2] + 0.01), (2, math.nan)):
-        assert not matches(want.index_fill(0, torch.tensor(position), value), want, 1e-4)
+        assert not reference.agrees(kernel, want.index_fill(0, torch.tensor(position), value), want)
+    integers = torch.arange(1 << 20)
+    assert not reference.agrees(kernel, integers.clamp(min=1), integers)
 
 
-def test_a_weight_is_timed_in_as_many_copies_as_the_graph_has_layers(engine, timings, monkeypatch):
+def test_a_weight_is_timed_in_as_many_copies_as_the_graph_has_layers(engine, monkeypatch):
     def layers(x, *weights):
         return [x := (x @ weight).relu() for weight in weights]
 
     weights = [torch.ones(256, 256) for _ in range(6)]
     instances = instances_of(layers, torch.ones(8, 256), *weights, machine=engine.machine)
-    kernel, addresses, run = instances[1].kernel, set(), bench._Loaded.run
-
-    def spy(self, tensors):
-        addresses.update(tensor.data_ptr() for tensor in tensors if tensor.numel() == 256 * 256)
-        run(self, tensors)
-
-    measure, schedules = bench.Bench(instances, engine), [space_of(kernel, engine.machine).default]
-    measure(kernel, schedules)
-    monkeypatch.setattr(bench._Loaded, "run", spy)
+    kernel, addresses = instances[1].kernel, set()
+    workload, candidate = Workload(kernel, cache_states(instances)[kernel], engine), loaded(kernel, engine)
+    monkeypatch.setattr(
+        candidate,
+        "run",
+        lambda tensors: addresses.update(x.data_ptr() for x in tensors if len(x) == 256 * 256),
+    )
     for _ in range(8):
-        measure(kernel, schedules)
+        workload.sample(candidate)
     assert len(addresses) == 7  # six layers' weights, and their activations rounded up
 
 
 @pytest.mark.skipif(not Path("/proc/self/maps").exists(), reason="reads Linux's list of mappings")
-def test_the_code_of_candidates_is_neither_kept_nor_cached(engine, timings, tmp_path):
+def test_the_code_of_candidates_is_neither_kept_nor_cached(engine, tmp_path, monkeypatch):
     def executable_bytes():
         gc.collect()
         fields = (line.split() for line in Path("/proc/self/maps").read_text().splitlines())
         spans = (span.split("-") for span, rights, *rest in fields if "x" in rights and len(rest) == 3)
         return sum(int(end, 16) - int(start, 16) for start, end in spans)
 
-    (instance,) = instances_of(lambda x: x * 2, X, machine=engine.machine)
-    space, rng = space_of(instance.kernel, engine.machine), random.Random(0)
-
-    def measure(count):
-        measuring = bench.Bench([instance], engine)
-        for _ in range(count):
-            measuring(instance.kernel, [space.default, space.sample(rng)])
-
-    measure(1)
+    monkeypatch.setenv("TILEWRIGHT_CACHE_DIR", str(tmp_path))
+    kernel, rng = kernel_of(lambda x: x * 2, X, engine=engine), random.Random(0)
+    loaded(kernel, engine)
     before = executable_bytes()
-    measure(4)
+    for _ in range(4):
+        loaded(kernel, engine, space_of(kernel, engine.machine).sample(rng))
     assert executable_bytes() <= before
     assert list(tmp_path.rglob("*.object")) == []
-
-
-def linear(x, weight):
-    return (x @ weight).relu()
-
-
-def compile_linear(**options):
-    """The source of its kernel, after checking its answer."""
-    generator = torch.Generator().manual_seed(0)
-    inputs = [torch.randn(48, 64, generator=generator), torch.randn(64, 32, generator=generator)]
-    torch._dynamo.reset()
-    compiled = torch.compile(linear, backend="tilewright", options={"strict": True, **options})
-    torch.testing.assert_close(compiled(*inputs), linear(*inputs))
-    return [kernel.source for kernel in tilewright.explain(linear, *inputs, **options).kernels]
-
-
-def test_winners_are_remembered_until_a_larger_budget_is_given(timings):
-    default = compile_linear()
-    assert timings == []
-    state = torch.get_rng_state()
-    searched = compile_linear(tune="search", budget=600)
-    assert torch.equal(torch.get_rng_state(), state)
-    assert timings
-    assert searched != default
-    measured = len(timings)
-    assert compile_linear(tune="search", budget=300) == compile_linear(tune="predict") == searched
-    assert len(timings) == measured
-    compile_linear(tune="search", budget=900)
-    assert len(timings) > measured
-
-
-def test_a_search_on_a_busy_machine_is_not_remembered(timings, monkeypatch, caplog):
-    def busy(samples):
-        raise Busy
-
-    with monkeypatch.context() as patch:
-        patch.setattr(bench, "time_in_turns", busy)
-        assert compile_linear(tune="search") == compile_linear()
-    assert "too busy" in caplog.text
-    compile_linear(tune="search")
-    assert timings
-
-
-def test_the_interpreter_and_absent_hardware_keep_their_defaults(timings):
-    pytest.importorskip("triton")
-    compile_linear(tune="search", target="interpreter")
-    assert tilewright.explain(linear, X, X.T, tune="search", target="cuda:90").kernels
-    assert timings == []
 
 
 class Timeline:
@@ -208,7 +182,9 @@ class Timeline:
 
 def test_rounds_in_which_threads_waited_are_left_out():
     line = Timeline()
-    assert line.time(line.sample([1e-3], [0, 0, 7e-3]), line.sample([9e-4], [0])) == [1e-3, 9e-4]
+    assert line.time(line.sample([1e-3], [0, 0, 7e-3]), line.sample([9e-4], [0])) == pytest.approx(
+        [1e-3, 9e-4]
+    )
 
 
 @pytest.mark.parametrize(("seconds", "waits"), [([1e-3], [7e-3]), ([1e-3, 8e-3, 16e-3], [0])])
@@ -216,3 +192,21 @@ def test_timings_in_steps_of_a_time_slice_are_not_trusted(seconds, waits):
     line = Timeline()
     with pytest.raises(Busy):
         line.time(line.sample(seconds, waits))
+
+
+def test_a_hopeless_candidate_is_timed_in_fewer_rounds():
+    def rounds(seconds):
+        line = Timeline()
+        line.time(line.sample([1e-2], [0]), line.sample([seconds], [0]))
+        return round(line.now / (1e-2 + seconds))
+
+    assert [rounds(3e-2), rounds(1.3e-2), rounds(1e-2)] == [1, 2, 7]
+
+
+@pytest.mark.gpu
+def test_a_kernel_is_checked_and_timed_on_a_gpu():
+    engine = engine_for(torch.device("cuda"), None)
+    kernel = kernel_of(lambda x: x * 2, torch.ones(1 << 16), engine=engine)
+    workload, candidate = Workload(kernel, HOT, engine), loaded(kernel, engine)
+    assert workload.is_right(candidate)
+    assert workload.sample(candidate) > 0

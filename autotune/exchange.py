@@ -1,0 +1,168 @@
+"""Trials as JSON Lines or CSV: one row for each, which holds all that is known of it."""
+
+from __future__ import annotations
+
+import csv
+import json
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, TextIO
+
+from tilewright.autotune.measure import State, Trial
+from tilewright.autotune.studies import Entry, Platform, Run, Study
+
+VERSION = 1
+# The first eight are those of a record that the cost model learns from.
+COLUMNS: dict[str, type] = {
+    **{"version": int, "source": str, "hardware": str, "schedule": dict, "seconds": float},
+    **{"kernel": str, "machine": dict, "cache": dict},
+    **{"state": str, "won": bool, "note": str, "threads": int, "emitter": str, "sampler": str},
+    **{"sizes": dict, "choices": dict, "library": bool, "signature": str, "family": str},
+    **{"id": str, "created": float, "cost": float, "run": str, "run_budget": float},
+}
+OPTIONAL = ("seconds", "run_budget")  # of a trial that has no time, and of a run that has not finished
+SOURCES = ("triton_source", "cpu_source")
+MAX_CELL = 1 << 26
+_LIMITS = {int: 2**31, float: 1e11}  # what a column, and a date, can hold
+# A spreadsheet would take a cell that starts with one of these for a formula. The last is the escape.
+_FORMULA = ("=", "+", "-", "@", "\t", "\r", "'")
+
+Row = dict[str, Any]
+
+
+class ExchangeError(ValueError):
+    pass
+
+
+def to_row(entry: Entry, run: Run | None = None) -> Row:
+    fields = {**vars(entry.study), **vars(entry.study.platform), **vars(entry.trial), **vars(entry)}
+    fields |= {
+        "version": VERSION,
+        "run_budget": run.budget if run else None,
+        "state": entry.trial.state.value,
+    }
+    if not math.isfinite(entry.trial.seconds):
+        fields["seconds"] = None
+    return {name: fields[name] for name in COLUMNS}
+
+
+def from_row(row: Any) -> tuple[Entry, Run | None]:
+    """Fields that it does not know are ignored."""
+    if not isinstance(row, dict):
+        raise ExchangeError("it is not a record")
+    if isinstance(row.get("version"), int) and row["version"] > VERSION:
+        raise ExchangeError(f"version {row['version']} needs a newer Tilewright")
+    x = {name: _checked(name, row.get(name)) for name in COLUMNS}
+    lists = x["choices"].values()
+    if not all(isinstance(values, list) for values in lists):
+        raise ExchangeError("choices must be lists")
+    numbers = [
+        *x["schedule"].values(),
+        *x["sizes"].values(),
+        *(value for values in lists for value in values),
+    ]
+    if not all(type(number) is int for number in numbers):
+        raise ExchangeError("schedules, sizes and choices must hold integers")
+    if x["seconds"] == 0 or (x["won"] and x["seconds"] is None):
+        raise ExchangeError("a trial that was timed must have a positive time")
+    platform = Platform(x["hardware"], x["threads"], x["emitter"])
+    own = (
+        "kernel",
+        "signature",
+        "family",
+        "sizes",
+        "choices",
+        "library",
+        "sampler",
+        "machine",
+        "cache",
+        "source",
+    )
+    trial = Trial(x["schedule"], State(x["state"]), x["seconds"] or math.inf, x["won"], x["note"])
+    study = Study(platform, **{name: x[name] for name in own})
+    run = (
+        Run(x["run"], x["hardware"], x["emitter"], x["run_budget"], {}, x["created"])
+        if x["run_budget"]
+        else None
+    )
+    return Entry(study, trial, x["run"], x["cost"], x["created"], x["id"]), run
+
+
+def _checked(name: str, value: Any) -> Any:
+    kind = COLUMNS[name]
+    if value is None and name in OPTIONAL:
+        return None
+    if value is None:
+        raise ExchangeError(f"it has no {name}")
+    if kind is float and type(value) is int:
+        value = float(value)
+    is_of_kind = type(value) is kind
+    if not is_of_kind or (kind in _LIMITS and not 0 <= value < _LIMITS[kind]):
+        raise ExchangeError(f"{name} can't be {value!r:.60}")
+    return value
+
+
+def write_jsonl(rows: Iterable[Row], file: TextIO) -> None:
+    for row in rows:
+        file.write(json.dumps(row, separators=(",", ":")) + "\n")
+
+
+def write_csv(rows: Iterable[Row], file: TextIO, columns: Iterable[str] = COLUMNS) -> None:
+    def cell(value: Any) -> str:
+        if isinstance(value, str):
+            return f"'{value}" if value.startswith(_FORMULA) else value
+        return "" if value is None else json.dumps(value, separators=(",", ":"))
+
+    writer = csv.DictWriter(file, list(columns))
+    writer.writeheader()
+    writer.writerows({name: cell(value) for name, value in row.items()} for row in rows)
+
+
+def read_rows(file: TextIO) -> Iterator[tuple[Entry, Run | None]]:
+    """Of either format, whatever the file's name. Open it with `newline=""`."""
+    lines = enumerate(file, 1)
+    number, first = next(((n, line) for n, line in lines if line.strip()), (0, ""))
+
+    def remaining() -> Iterator[str]:
+        nonlocal number
+        yield first
+        for number, line in lines:  # noqa: B007
+            yield line
+
+    try:
+        if first.lstrip().startswith(("{", "[")) or not first:
+            yield from (from_row(json.loads(line)) for line in remaining() if line.strip())
+        else:
+            yield from map(from_row, _csv_rows(remaining(), max(",;\t", key=first.count)))
+    except UnicodeError:
+        raise ExchangeError("this is not UTF-8 text") from None
+    except json.JSONDecodeError as error:
+        raise ExchangeError(f"line {number}: not valid JSON ({error.msg})") from None
+    except (ValueError, csv.Error, RecursionError, OverflowError) as error:
+        raise ExchangeError(f"line {number}: {error}") from None
+
+
+def _csv_rows(lines: Iterable[str], delimiter: str) -> Iterator[Row]:
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_CELL))
+    rows = (cells for cells in csv.reader(lines, delimiter=delimiter, strict=True) if "".join(cells).strip())
+    names = [name.strip().lower() for name in next(rows, [])]
+    if missing := [name for name in COLUMNS if name not in names]:
+        raise ExchangeError(f"this is not an export: its header has no {missing[0]!r}")
+    for cells in rows:
+        if len(cells) < len(names):
+            raise ExchangeError(f"it has {len(cells)} of {len(names)} cells")
+        yield _parsed(dict(zip(names, cells, strict=False)))
+
+
+def _parsed(cells: Mapping[str, str]) -> Row:
+    row: Row = {}
+    for name, kind in COLUMNS.items():
+        text = cells[name].replace("\r\n", "\n")
+        if kind is str:
+            row[name] = text.removeprefix("'")
+        elif text.strip():
+            try:
+                row[name] = json.loads(text.lower() if kind is bool else text)
+            except json.JSONDecodeError:
+                raise ExchangeError(f"{name} can't be {text!r:.60}") from None
+    return row

@@ -1,0 +1,51 @@
+"""The database as a search uses it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from tilewright.autotune.database import Database
+from tilewright.autotune.studies import Entry
+
+if TYPE_CHECKING:
+    from tilewright.autotune.dashboard import Dashboard
+
+
+class Journal(Database):
+    """A trial is stored at once. Its copy for optuna-dashboard is slow to make, so that waits for a lull."""
+
+    def __init__(self, location: str, on_record: Callable[[Entry], None] = lambda _: None) -> None:
+        super().__init__(location, write=True)
+        self._on_record = on_record
+        self._unpublished: list[Entry] = []
+
+    @cached_property
+    def dashboard(self) -> Dashboard:
+        from tilewright.autotune.dashboard import Dashboard
+
+        return Dashboard(self)
+
+    def record(self, entry: Entry) -> None:
+        self.add([entry])
+        self._unpublished.append(entry)
+        self._on_record(entry)
+
+    def claim(self, run: str) -> bool:
+        """Whether no other machine is at this run. The claim ends with `release`, or with this process."""
+        return self.storage.try_lock(int(run[:15], 16))
+
+    def release(self, run: str) -> None:
+        self.storage.unlock(int(run[:15], 16))
+
+    def publish(self) -> None:
+        """The first call takes about a second."""
+        self.dashboard.show(self._unpublished)
+        self._unpublished = []
+
+    def close(self) -> None:
+        if "dashboard" in vars(self):
+            self.publish()
+            self.dashboard.close()
+        super().close()

@@ -1,0 +1,127 @@
+"""Optuna samplers: three plain ones, and ours, which the cost model guides."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import optuna
+from optuna.distributions import BaseDistribution, IntDistribution
+from optuna.trial import FrozenTrial
+
+from tilewright.autotune.guide import Guide
+from tilewright.autotune.measure import State, Trial
+from tilewright.autotune.terrain import Point, Terrain
+
+RANKED = 192  # candidates for each trial from the model's ranking
+NEARBY = (96, 32, 32)  # and from around the fastest schedules so far
+DRAFTS = 2  # and from TPE, which can leave the model's and the incumbent's blind spots
+CURIOSITY = 0.1  # the share of its predicted time that a wholly unfamiliar schedule is let off
+LIKENESS = 0.5  # of two schedules at opposite ends of one choice
+NOISE = 0.05  # in the fit of how familiar a schedule is
+UNPROMISING = 1.5  # times the best's predicted time, above which a candidate is not even compiled
+
+
+class Exhausted(Exception):
+    """Nothing is left that is worth a trial."""
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    level = optuna.logging.get_verbosity()
+    optuna.logging.set_verbosity(optuna.logging.ERROR)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        optuna.logging.set_verbosity(level)
+
+
+def distributions_of(terrain: Terrain) -> dict[str, BaseDistribution]:
+    return {key: IntDistribution(0, len(values) - 1) for key, values in terrain.choices.items()}
+
+
+def make_sampler(
+    name: str, seed: int, terrain: Terrain, guide: Guide, trials: Sequence[Trial]
+) -> optuna.samplers.BaseSampler:
+    """`trials` is the search's own list, which grows."""
+    match name:
+        case "ours":
+            return GuidedSampler(seed, terrain, guide, trials)
+        case "tpe":
+            return optuna.samplers.TPESampler(seed=seed)
+        case "cmaes":
+            return optuna.samplers.CmaEsSampler(seed=seed, with_margin=True, consider_pruned_trials=True)
+        case "random":
+            return optuna.samplers.RandomSampler(seed=seed)
+    raise ValueError(f"unknown sampler {name!r}")
+
+
+class GuidedSampler(optuna.samplers.RandomSampler):
+    """Takes the candidate with the least time that the refitted model thinks possible."""
+
+    def __init__(self, seed: int, terrain: Terrain, guide: Guide, trials: Sequence[Trial]) -> None:
+        super().__init__(seed)
+        self._terrain, self._guide, self._trials = terrain, guide, trials
+        self._tpe = optuna.samplers.TPESampler(
+            seed=seed, n_startup_trials=6, multivariate=True, constant_liar=False
+        )
+
+    def infer_relative_search_space(
+        self, study: optuna.Study, trial: FrozenTrial
+    ) -> dict[str, BaseDistribution]:
+        return distributions_of(self._terrain)
+
+    def sample_relative(
+        self, study: optuna.Study, trial: FrozenTrial, search_space: dict[str, BaseDistribution]
+    ) -> dict[str, Any]:
+        terrain = self._terrain
+        drafts = (self._tpe.sample_relative(study, trial, search_space) for _ in range(DRAFTS))
+        drafted = [tuple(int(draft[key]) for key in terrain.choices) for draft in drafts if draft]
+        return dict(zip(terrain.choices, self._choose(drafted), strict=True))
+
+    @cached_property
+    def _ranked(self) -> list[Point]:
+        terrain = self._terrain
+        return list(
+            map(terrain.point, self._guide.ranked()[:RANKED]) if terrain.pool is None else terrain.pool
+        )
+
+    def _choose(self, drafted: list[Point]) -> Point:
+        terrain = self._terrain
+        known = [x for x in self._trials if x.state is not State.NOISY and x.schedule in terrain]
+        known.sort(key=lambda trial: trial.seconds)
+        measured = [terrain.point(trial.schedule) for trial in known]
+        found = [point for point in self._ranked if point not in terrain.tried]
+        if terrain.pool is None:
+            found += filter(terrain.is_open, drafted)
+            for point, count in zip(measured, NEARBY, strict=False):
+                found += terrain.neighbours(point, count)
+        if not (candidates := list(dict.fromkeys(found))):
+            raise Exhausted
+        schedules = [terrain.schedule(point) for point in (*candidates, *measured[:1])]
+        seconds = self._guide.seconds(schedules, [(trial.schedule, trial.seconds) for trial in known])
+        if not known:
+            return candidates[seconds.argmin()]
+        seconds, best = seconds[:-1], seconds[-1]
+        doubt = _unfamiliarity(terrain.coordinates(candidates), terrain.coordinates(measured))
+        chosen = (np.log(seconds) - CURIOSITY * doubt).argmin()
+        if seconds[chosen] > UNPROMISING * best:
+            raise Exhausted
+        return candidates[chosen]
+
+
+def _unfamiliarity(candidates: np.ndarray, measured: np.ndarray) -> np.ndarray:
+    """From 0 to 1: the standard deviation that a Gaussian process has left at each candidate."""
+
+    def likeness(points: np.ndarray) -> np.ndarray:
+        return LIKENESS ** np.sqrt(np.abs(points[:, None] - measured)).sum(2)
+
+    inverse = np.linalg.inv(likeness(measured) + NOISE * np.eye(len(measured)))
+    near = likeness(candidates)
+    # Without `optimize`, einsum wakes no BLAS threads, which would spin during the next timing.
+    return np.sqrt(np.clip(1 - np.einsum("ci,ij,cj->c", near, inverse, near), 0, 1))

@@ -1,0 +1,281 @@
+"""`tilewright db`."""
+
+from __future__ import annotations
+
+import codecs
+import enum
+import io
+import math
+import sys
+import time
+from contextlib import closing
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from tilewright.cli.habits import JsonFlag, Result, WrongUse, guarded, stage, table
+
+if TYPE_CHECKING:
+    from tilewright.autotune.database import Database
+    from tilewright.autotune.studies import Entry, Run, Study
+
+VERSION = 1
+DAY = 24 * 3600
+
+StorageOption = Annotated[
+    str | None,
+    typer.Option(
+        metavar="FILE|URL",
+        help="A SQLite file, sqlite:///FILE or postgresql://...  [default: tuning.db in the cache]",
+    ),
+]
+HardwareOption = Annotated[
+    str, typer.Option(metavar="TEXT", show_default=False, help="Only hardware whose name has this text.")
+]
+
+command = typer.Typer(
+    no_args_is_help=True,
+    help="""List, export, import and prune the tuning database.
+
+    \b
+    Examples:
+      tilewright db list
+      tilewright db export trials.jsonl
+      tilewright db import trials.jsonl --storage postgresql://user@host/tuning
+      tilewright db prune --older-than 90
+    """,
+)
+
+
+class Format(enum.StrEnum):
+    jsonl = "jsonl"
+    csv = "csv"
+
+
+def _open(storage: str | None, write: bool = False) -> closing[Database]:
+    """The default database may be yet to be made. One that is named and not to be written must be there."""
+    from tilewright.autotune.database import Database
+    from tilewright.measure.location import default_storage
+
+    database = Database(storage or default_storage(), write)
+    if storage and database.storage.is_missing:
+        raise ValueError(f"there is no database at {database.storage.name}")
+    if not write:
+        database.storage.check()
+    return closing(database)
+
+
+def _by_study(database: Database, hardware: str) -> list[list[Entry]]:
+    studies: dict[str, list[Entry]] = {}
+    for entry in database.entries():
+        if hardware.lower() in entry.study.platform.hardware.lower():
+            studies.setdefault(entry.study.id, []).append(entry)
+    return list(studies.values())
+
+
+def _best(entries: list[Entry]) -> Entry | None:
+    return min((x for x in entries if x.trial.won), key=lambda x: x.trial.seconds, default=None)
+
+
+@command.command("list")
+@guarded
+def list_studies(
+    storage: StorageOption = None, hardware: HardwareOption = "", as_json: JsonFlag = False
+) -> Result:
+    """Show each study: one sampler's trials of one kernel on one kind of hardware.
+
+    \b
+    Examples:
+      tilewright db list
+      tilewright db list --hardware EPYC --json
+    """
+    from tilewright.measure.platforms import is_current
+
+    def summary(entries: list[Entry]) -> dict[str, Any]:
+        study, best = entries[0].study, _best(entries)
+        first = next((x for x in entries if x.trial.won), None)
+        return {
+            **{"id": study.id, "title": study.title, **vars(study.platform), "sampler": study.sampler},
+            "current": is_current(study.platform.emitter),
+            "trials": len(entries),
+            "failed": sum(math.isinf(entry.trial.seconds) for entry in entries),
+            "first_seconds": first and first.trial.seconds,
+            "seconds": best and best.trial.seconds,
+            "schedule": best and best.trial.schedule,
+        }
+
+    def row(x: dict[str, Any]) -> list[object]:
+        times = [f"{x[name] * 1e6:.1f}" if x[name] else "" for name in ("first_seconds", "seconds")]
+        age = "current" if x["current"] else "older"
+        return [x["title"], x["hardware"], x["threads"], age, x["sampler"], x["trials"], x["failed"], *times]
+
+    with _open(storage) as database:
+        name, studies = database.storage.name, list(map(summary, _by_study(database, hardware)))
+    headings = [
+        "kernel",
+        "hardware",
+        ">threads",
+        "emitter",
+        "sampler",
+        ">trials",
+        ">failed",
+        ">first us",
+        ">best us",
+    ]
+    trials = sum(x["trials"] for x in studies)
+    return Result(
+        {"version": VERSION, "storage": name, "trials": trials, "studies": studies},
+        *([table(headings, map(row, studies))] if studies else []),
+        f"{trials} trials in {len(studies)} studies, in {name}",
+    )
+
+
+@command.command("export")
+@guarded
+def export(
+    file: Annotated[Path | None, typer.Argument(help="Where to write.  [default: stdout]")] = None,
+    output: Annotated[Path | None, typer.Option("--output", "-o", help="The same as FILE.")] = None,
+    form: Annotated[
+        Format | None, typer.Option("--format", help="[default: by the suffix, or jsonl]")
+    ] = None,
+    best: Annotated[bool, typer.Option("--best", help="Only the winner of each study.")] = False,
+    sources: Annotated[
+        bool, typer.Option("--sources", help="Only the winners, each with its Triton and its CPU source.")
+    ] = False,
+    hardware: HardwareOption = "",
+    storage: StorageOption = None,
+    as_json: JsonFlag = False,
+) -> Result | None:
+    """Write the trials as JSON Lines or CSV.
+
+    \b
+    Examples:
+      tilewright db export trials.jsonl
+      tilewright db export kernels.csv --sources
+    """
+    from tilewright.autotune import exchange
+    from tilewright.cache import write_atomically
+
+    path = None if str(file or output) == "-" else file or output
+    with _open(storage) as database:
+        if path and path.exists() and path.resolve() == Path(database.storage.name).resolve():
+            raise WrongUse(f"{path} is the database itself")
+        studies, runs = _by_study(database, hardware), {run.id: run for run in database.runs()}
+    entries = [*filter(None, map(_best, studies))] if best or sources else [x for own in studies for x in own]
+    rows = [exchange.to_row(entry, runs.get(entry.run)) for entry in entries]
+    if sources:
+        from tilewright.sweep.paired import paired_sources
+
+        with stage(f"Generating the source of {len(rows)} kernels"):
+            rows = [row | paired_sources(entry) for row, entry in zip(rows, entries, strict=True)]
+    if as_json and not path:
+        return Result(rows)
+    text = io.StringIO(newline="")
+    if form is Format.csv or (not form and path and path.suffix.lower() == ".csv"):
+        exchange.write_csv(rows, text, [*exchange.COLUMNS, *(exchange.SOURCES if sources else ())])
+    else:
+        exchange.write_jsonl(rows, text)
+    if not path:
+        sys.stdout.write(text.getvalue())
+        return None
+    write_atomically(path, text.getvalue().encode())
+    return Result(
+        {"version": VERSION, "file": str(path), "trials": len(rows)}, f"wrote {len(rows)} trials to {path}"
+    )
+
+
+@command.command("import")
+@guarded
+def import_files(
+    files: Annotated[list[Path], typer.Argument(metavar="FILE...", help="Exports, as JSON Lines or CSV.")],
+    storage: StorageOption = None,
+    as_json: JsonFlag = False,
+) -> Result:
+    """Add exported trials. Those that are there already are skipped, and after an error nothing is added.
+
+    \b
+    Examples:
+      tilewright db import trials.jsonl
+      tilewright db import a.csv b.csv --storage postgresql://user@host/tuning
+    """
+    found = [pair for path in files for pair in _read(path)]
+
+    from tilewright.autotune.dashboard import Dashboard
+
+    entries, runs = [entry for entry, _ in found], {run.id: run for _, run in found if run}
+    with _open(storage, write=True) as database:
+        added = database.add(entries, runs.values())
+        with stage("Copying the trials for optuna-dashboard"), closing(Dashboard(database)) as dashboard:
+            dashboard.show(entries)
+    skipped = len(entries) - added
+    return Result(
+        {"version": VERSION, "added": added, "skipped": skipped},
+        f"added {added} trials; {skipped} were there already",
+    )
+
+
+def _read(path: Path) -> list[tuple[Entry, Run | None]]:
+    from tilewright.autotune.exchange import ExchangeError, read_rows
+
+    with path.open("rb") as file:
+        is_wide = file.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        try:
+            return list(read_rows(io.TextIOWrapper(file, "utf-16" if is_wide else "utf-8-sig", newline="")))
+        except ExchangeError as error:
+            raise ExchangeError(f"{path}: {error}") from None
+
+
+@command.command("prune")
+@guarded
+def prune(
+    older_than: Annotated[
+        float | None, typer.Option(min=0, metavar="DAYS", help="Those with no trial in so many days.")
+    ] = None,
+    hardware: HardwareOption = "",
+    stale: Annotated[
+        bool, typer.Option("--stale", help="Those from another release's emitter.  [default with no filter]")
+    ] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only count them.")] = False,
+    storage: StorageOption = None,
+    as_json: JsonFlag = False,
+) -> Result:
+    """Remove the studies that meet all the filters.
+
+    \b
+    Examples:
+      tilewright db prune --dry-run
+      tilewright db prune --older-than 90 --hardware EPYC
+    """
+    from tilewright.measure.platforms import is_current
+
+    stale = stale or (older_than is None and not hardware)
+    newest = math.inf if older_than is None else time.time() - older_than * DAY
+
+    def goes(on: str, emitter: str, created: float) -> bool:
+        return hardware.lower() in on.lower() and created < newest and not (stale and is_current(emitter))
+
+    with _open(storage) as database:
+        last = [(own[-1], len(own)) for own in _by_study(database, "")]
+        doomed = [
+            (x.study, n)
+            for x, n in last
+            if goes(x.study.platform.hardware, x.study.platform.emitter, x.created)
+        ]
+        runs = [run.id for run in database.runs() if goes(run.hardware, run.emitter, run.created)]
+        if not dry_run and (doomed or runs):
+            _remove(database, [study for study, _ in doomed], runs)
+    trials = sum(count for _, count in doomed)
+    return Result(
+        {"version": VERSION, "dry_run": dry_run, "studies": len(doomed), "trials": trials},
+        f"{'would remove' if dry_run else 'removed'} {trials} trials in {len(doomed)} studies",
+    )
+
+
+def _remove(database: Database, studies: list[Study], runs: list[str]) -> None:
+    from tilewright.autotune.dashboard import Dashboard
+
+    database.remove([study.id for study in studies], runs)
+    with closing(Dashboard(database)) as dashboard:
+        dashboard.remove(studies)
+    database.storage.compact()

@@ -1,0 +1,1 @@
+"""Tunes models and kernels over grids, and resumes where it was stopped."""

@@ -1,0 +1,220 @@
+"""Tunes the points of a sweep on this machine, and races each result."""
+
+from __future__ import annotations
+
+import dataclasses
+import time
+import warnings
+from collections import deque
+from collections.abc import Callable, Generator, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from tilewright.autotune.journal import Journal
+from tilewright.autotune.measure import Stop
+from tilewright.autotune.storage import DatabaseError
+from tilewright.autotune.studies import Platform, Run, digest
+from tilewright.backend import compile_module
+from tilewright.bench.race import time_in_turns
+from tilewright.faults import FallbackWarning
+from tilewright.measure.platforms import has_real_timings, platform_of
+from tilewright.measure.session import GraphSearch, Session
+from tilewright.measure.worker import Worker
+from tilewright.options import Options, parse_options
+from tilewright.passes.pipeline import Optimised
+from tilewright.pipeline import plan_program
+from tilewright.runtime.engine import Engine
+from tilewright.runtime.executable import executable
+from tilewright.sources import open_model
+from tilewright.sources.input_specs import parse_dtype
+from tilewright.sources.model import Model
+from tilewright.sweep.kernels import open_kernel
+from tilewright.sweep.spec import Point
+from tilewright.targets import engine_for
+from tilewright.tuning import Tuner, Winners, kernels_of, run_id, stored_winners, tuning_by
+
+RACE_SECONDS = 1
+RETRY_SECONDS = 0.2  # before looking again at a point that another machine has claimed
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """`status` is "tuned", "stored" for one from an earlier sweep, "unfinished" or "failed"."""
+
+    status: str
+    hardware: str = ""
+    threads: int | None = None
+    trials: int = 0
+    eager_seconds: float | None = None
+    predicted_seconds: float | None = None
+    seconds: float | None = None
+    error: float | None = None
+    message: str = ""
+
+
+def sweep_here(points: Sequence[Point], journal: Journal) -> Generator[tuple[Point, Outcome]]:
+    waiting = deque(points)
+    with closing(Station(journal)) as station:
+        while waiting:
+            if outcome := station.run(point := waiting.popleft()):
+                yield point, outcome
+            else:
+                waiting.append(point)
+
+
+class Station:
+    """Where points run, one at a time."""
+
+    def __init__(self, journal: Journal) -> None:
+        self._journal, self._worker, self._threads = journal, Worker(), torch.get_num_threads()
+
+    def close(self) -> None:
+        self._worker.close()
+        torch.set_num_threads(self._threads)
+
+    def hardware(self, device: str) -> str:
+        return platform_of(_engine(device, Options())).hardware
+
+    def run(self, point: Point) -> Outcome | None:
+        """None while another machine like this one is at it. Only a fault of the database is raised."""
+        torch.set_num_threads(point.threads or self._threads)
+        try:
+            options = parse_options({"tune": "search", **point.options})
+            platform = platform_of(_engine(point.device, options))
+            key = digest(vars(platform), vars(dataclasses.replace(point, location=None, threads=None)))
+            if not self._journal.claim(key):
+                time.sleep(RETRY_SECONDS)
+                return None
+            try:
+                return self._resume(point, options, platform, key)
+            finally:
+                self._journal.release(key)
+        except DatabaseError:
+            raise
+        except Exception as error:
+            cause = getattr(error, "inner_exception", error)  # Dynamo wraps what a backend raises
+            return Outcome("failed", message=str(cause).strip() or type(cause).__name__)
+
+    def _resume(self, point: Point, options: Options, platform: Platform, key: str) -> Outcome:
+        if run := self._journal.finished(key):
+            known = {
+                x.name: run.details[x.name] for x in dataclasses.fields(Outcome) if x.name in run.details
+            }
+            return dataclasses.replace(Outcome(**known), status="stored")
+        self._worker.start()
+        tuner = _Tuner(Session(self._worker, self._journal, point.sampler, point.trials))
+        torch._dynamo.reset()
+        with torch.no_grad():
+            figures = _race(point, options, tuner)
+        status = "unfinished" if tuner.stopped else "tuned"
+        outcome = Outcome(
+            status, platform.hardware, platform.threads, tuner.trials, *figures, str(tuner.stopped or "")
+        )
+        if not tuner.stopped:
+            self._journal.add(
+                runs=[Run(key, platform.hardware, platform.emitter, options.budget, vars(outcome))]
+            )
+        return outcome
+
+
+class _Tuner:
+    """Searches each graph with what an earlier sweep has left of its budget."""
+
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self.trials = 0
+        self.stopped: Stop | DatabaseError | None = (
+            None  # raised here, it would count as the compiler's fault
+        )
+
+    def __call__(self, optimised: Optimised, engine: Engine, options: Options) -> Winners:
+        try:
+            return self._search(optimised, engine, options)
+        except DatabaseError as error:
+            self.stopped = error
+            return {}
+
+    def _search(self, optimised: Optimised, engine: Engine, options: Options) -> Winners:
+        session, journal, kernels = self._session, self._session.journal, kernels_of(optimised)
+        assert journal
+        run = run_id(kernels, engine, options, session.sampler, session.trials)
+        finished = journal.finished(run)
+        if options.tune == "search" and not (finished and finished.budget >= options.budget):
+            try:
+                session.worker.wait()
+                search = GraphSearch(optimised, engine, options, session, run)
+                search.run(time.monotonic() + options.budget - sum(journal.costs(run)))
+            except Stop as reason:
+                self.stopped = reason
+        journal.publish()
+        self.trials += len(journal.costs(run))
+        sampler = None if session.sampler == "ours" else session.sampler
+        return stored_winners(journal, kernels, engine, options.library, sampler)
+
+
+def _engine(device: str, options: Options) -> Engine:
+    if device == "cuda" and not torch.cuda.is_available():
+        raise ValueError(f"target {options.target!r} needs a GPU, and this machine has none")
+    engine = engine_for(torch.device(device), options.target)
+    if not (engine and has_real_timings(engine)):
+        raise ValueError(f"target {options.target!r} can't be timed on this machine")
+    return engine
+
+
+def _race(point: Point, options: Options, tuner: _Tuner) -> tuple[float, float, float, float]:
+    """The seconds in eager, with predicted schedules and with tuned ones, and the error of those."""
+    model = _open(point, point.dtype)
+    # Eager in 16 bits is no nearer to the truth than we are.
+    exact = _open(point, "f32") if point.dtype in ("bf16", "f16") else model
+    want = _bound(exact.module, exact, point)()
+    predicted, _ = _compiled(model, point, options, lambda *_: {})
+    tuned, got = _compiled(model, point, options, tuner)
+    if isinstance(tuner.stopped, DatabaseError):
+        raise tuner.stopped
+    error = _relative_error(got, want)
+    contenders = {"eager": _bound(model.module, model, point), "predicted": predicted, "tuned": tuned}
+    eager, before, after = (timing.seconds for timing in time_in_turns(contenders, RACE_SECONDS).values())
+    return eager, before, after, error
+
+
+def _open(point: Point, dtype: str | None) -> Model:
+    if point.location:
+        model = open_model(point.location, point.inputs, point.shape, dtype)
+    else:
+        model = open_kernel(point.name, point.shape).converted(parse_dtype(dtype or "f32"))
+    if isinstance(model.module, torch.nn.Module):
+        model.module.to(point.device)
+    return model
+
+
+def _bound(function: Callable[..., Any], model: Model, point: Point) -> Callable[[], Any]:
+    args, kwargs = tree_map_only(torch.Tensor, lambda x: x.to(point.device), model.example())
+    return partial(function, *args, **kwargs)
+
+
+def _compiled(model: Model, point: Point, options: Options, tuner: Tuner) -> tuple[Callable[[], Any], Any]:
+    """The call, and its first result."""
+    with tuning_by(tuner), warnings.catch_warnings(action="error", category=FallbackWarning):
+        if model.program:
+            engine = _engine(point.device, options)
+            run = executable(plan_program(model.program, engine, options), engine)
+            call = _bound(lambda *inputs: run(list(inputs)), model, point)
+        else:
+            backend = partial(compile_module, options=options)
+            call = _bound(torch.compile(model.module, backend=backend, dynamic=point.dynamic), model, point)
+        return call, call()
+
+
+def _relative_error(got: Any, want: Any) -> float:
+    """The greatest among the outputs."""
+    outputs = ([x for x in tree_leaves(result) if isinstance(x, torch.Tensor)] for result in (got, want))
+    errors = [0.0]
+    for ours, theirs in zip(*outputs, strict=True):
+        ours, theirs = (x.cpu().double().nan_to_num(0, 0, 0) for x in (ours, theirs))
+        errors.append(float((ours - theirs).norm() / (theirs.norm() or 1)))
+    return max(errors)
