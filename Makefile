@@ -4,13 +4,21 @@ BIN := .venv/bin
 READY := .venv/.ready
 TYPED := build/typed/tilewright
 
-.PHONY: demo test lint op-db fuzz bench gpu-audit gpu-day setup clean
+.PHONY: demo test test-servers test-packaging lint op-db fuzz bench gpu-audit gpu-day setup clean
 
 demo: $(READY)
 	$(BIN)/python examples/demo.py $(ARGS)
 
 test: $(READY)
 	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 8 $(ARGS)
+
+# It starts PostgreSQL and Ray on the loopback interface.
+test-servers: $(READY)
+	$(BIN)/python -m pip install --quiet --editable '.[ray,postgres,dashboard]'
+	$(BIN)/python -m pytest tests/servers $(ARGS)
+
+test-packaging: $(READY)
+	$(BIN)/python -m pytest tests/packaging $(ARGS)
 
 # mypy does not follow pyproject.toml's package-dir, so it reads the package from a tree of links.
 lint: $(READY)
@@ -26,7 +34,10 @@ op-db: $(READY)
 fuzz: $(READY)
 	FUZZ_EXAMPLES=20000 $(BIN)/python -m pytest tests/test_fuzz.py $(ARGS)
 
+# OpenVINO reports its use over the network unless its telemetry package is gone.
 bench: $(READY)
+	$(BIN)/python -m pip install --quiet --editable '.[bench]'
+	$(BIN)/python -m pip uninstall --quiet --yes openvino-telemetry
 	$(BIN)/python benchmarks/run.py $(ARGS)
 
 gpu-audit: $(READY)

@@ -1,6 +1,7 @@
 """Tilewright: a tile-level compiler and autotuner for PyTorch programs.
 
-Use it as `torch.compile(model, backend="tilewright")`, which needs no import.
+Use it as `torch.compile(model, backend="tilewright")`, which needs no import, or make a bundle with
+`tilewright.compile(model, example_inputs).save(path)` and open it with `tilewright.load(path)`.
 """
 
 from __future__ import annotations
@@ -9,13 +10,36 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from tilewright.bundle.compiling import compile
+    from tilewright.bundle.loading import load
     from tilewright.explaining import explain
+    from tilewright.formats.quantized import Quantized, dequantize, quantize
+    from tilewright.passes.formats import register_format
+    from tilewright.passes.registry import register_pass
     from tilewright.runtime.frozen import refresh
 
-__all__ = ["explain", "refresh"]
+__all__ = [
+    "Quantized",
+    "compile",
+    "dequantize",
+    "explain",
+    "load",
+    "quantize",
+    "refresh",
+    "register_format",
+    "register_pass",
+]
 
 # Importing torch takes seconds, so each name is loaded when it is first used.
-_MODULES = {"explain": "tilewright.explaining", "refresh": "tilewright.runtime.frozen"}
+_MODULES = {
+    **dict.fromkeys(("Quantized", "dequantize", "quantize"), "tilewright.formats.quantized"),
+    "register_format": "tilewright.passes.formats",
+    "compile": "tilewright.bundle.compiling",
+    "explain": "tilewright.explaining",
+    "load": "tilewright.bundle.loading",
+    "register_pass": "tilewright.passes.registry",
+    "refresh": "tilewright.runtime.frozen",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -6,6 +6,7 @@ import statistics
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 
@@ -34,21 +35,36 @@ def seconds_of(function: Callable[[], object]) -> float:
     return now() - start
 
 
+def burst_seconds(function: Callable[[], object]) -> float:
+    """The median of some calls in a row. The first wakes the threads and refills the caches."""
+    burst: list[float] = []
+    end = now() + BURST_SECONDS
+    while not burst or now() < end:
+        burst.append(seconds_of(function))
+    return statistics.median(burst[1:] or burst)
+
+
 def time_in_turns(
     contenders: Mapping[str, Callable[[], object]], enough_seconds: float = ENOUGH_SECONDS
 ) -> dict[str, Timing]:
-    samples: dict[str, list[float]] = {name: [] for name in contenders}
+    return sample_in_turns(
+        {name: partial(burst_seconds, run) for name, run in contenders.items()}, enough_seconds
+    )
+
+
+def sample_in_turns(
+    samplers: Mapping[str, Callable[[], float]],
+    enough_seconds: float = ENOUGH_SECONDS,
+    pause: float = PAUSE_SECONDS,
+) -> dict[str, Timing]:
+    """Each sampler runs something, and returns the seconds that it took."""
+    samples: dict[str, list[float]] = {name: [] for name in samplers}
     start = now()
     for number in range(ROUNDS):
         if number >= MIN_ROUNDS and now() - start > enough_seconds:
             break
-        for name in list(contenders)[:: -1 if number % 2 else 1]:
-            time.sleep(PAUSE_SECONDS)
-            burst: list[float] = []
-            end = now() + BURST_SECONDS
-            while not burst or now() < end:
-                burst.append(seconds_of(contenders[name]))
-            # The first call wakes the threads and refills the caches.
-            samples[name].append(statistics.median(burst[1:] or burst))
+        for name in list(samplers)[:: -1 if number % 2 else 1]:
+            time.sleep(pause)
+            samples[name].append(samplers[name]())
     quartiles = {name: statistics.quantiles(times, method="inclusive") for name, times in samples.items()}
     return {name: Timing(middle, (high - low) / middle) for name, (low, middle, high) in quartiles.items()}

@@ -4,13 +4,20 @@ from __future__ import annotations
 
 import importlib
 import importlib.util
+import re
+import signal
+import sys
 from collections.abc import Sequence
 from typing import Annotated
 
 import typer
 
+from tilewright.cli.habits import NO_VALUE
+
 # Each module has `command`: a function, or a `typer.Typer` if it has subcommands of its own.
 COMMANDS = ("compile", "run", "bench", "explain", "sweep", "db", "train", "doctor")
+
+_FLAG_OR_MODEL = re.compile(r"^-.|\.(pt2|tile|tw|py(:\w+)?)$", re.IGNORECASE)
 
 
 def _print_version(wanted: bool) -> None:
@@ -60,10 +67,22 @@ def application() -> typer.Typer:
     return app
 
 
+def _with_optional_values(arguments: Sequence[str]) -> list[str]:
+    """typer has no flag whose value may be left out. What follows one is its value, unless it is a flag or a model."""
+    following = [*arguments[1:], "--"]
+    return [
+        f"{this}={NO_VALUE}" if this in ("--html", "--dump-ir") and _FLAG_OR_MODEL.search(after) else this
+        for this, after in zip(arguments, following, strict=False)
+    ]
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
     """Returns the exit code."""
+    if arguments is None:
+        arguments = sys.argv[1:]
+        signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that a half-written file is removed
     try:
-        application()(args=arguments, prog_name="tilewright")
+        application()(args=_with_optional_values(arguments), prog_name="tilewright")
     except SystemExit as end:
         return int(end.code or 0)
     return 0

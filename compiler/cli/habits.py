@@ -9,6 +9,7 @@ import math
 import os
 import sys
 import time
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
     from rich.table import Table
 
 FAILURE, WRONG_USE = 1, 2
+NO_VALUE = "-"  # what a flag whose value is optional has without one
 
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print only JSON on stdout.")]
 
@@ -31,8 +33,8 @@ class WrongUse(ValueError):
 class Result:
     """What a command prints: `data` under `--json`, and otherwise `shown`."""
 
-    def __init__(self, data: Any, *shown: RenderableType) -> None:
-        self.data, self.shown = data, shown
+    def __init__(self, data: Any, *shown: RenderableType, code: int = 0) -> None:
+        self.data, self.shown, self.code = data, shown, code
 
 
 def guarded(command: Callable[..., Result | None]) -> Callable[..., None]:
@@ -42,7 +44,8 @@ def guarded(command: Callable[..., Result | None]) -> Callable[..., None]:
     def run(**parameters: Any) -> None:
         as_json = parameters.get("as_json", False)
         try:
-            with _stdout_to_stderr() if as_json else contextlib.nullcontext():
+            with _stdout_to_stderr() if as_json else contextlib.nullcontext(), warnings.catch_warnings():
+                warnings.showwarning = lambda message, *_, **__: warn(str(message))
                 result = command(**parameters)
         except (typer.Exit, typer.BadParameter, BrokenPipeError):
             raise
@@ -59,8 +62,14 @@ def guarded(command: Callable[..., Result | None]) -> Callable[..., None]:
             output = console()
             for item in result.shown:
                 output.print(item, soft_wrap=isinstance(item, str))
+        if result and result.code:
+            raise typer.Exit(result.code)
 
     return run
+
+
+def warn(message: str) -> None:
+    typer.echo(f"warning: {message}", err=True)
 
 
 def describe(error: BaseException) -> str:
@@ -113,12 +122,12 @@ def console(stderr: bool = False) -> Console:
     )
 
 
-def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
+def table(headings: Sequence[str], rows: Iterable[Sequence[object]], headed: bool = True) -> Table:
     """A column whose heading starts with `>` is aligned to the right."""
     from rich import box
     from rich.table import Table
 
-    result = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
+    result = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, show_header=headed)
     for heading in headings:
         is_number = heading.startswith(">")
         result.add_column(

@@ -81,6 +81,14 @@ def _kind_of_file(path: Path) -> str:
     return "onnx" if start[0] == 8 else "tile" if start.startswith(b"tilewright ") else "unknown"
 
 
+def check_kind(location: str) -> tuple[str, Path, str | None]:
+    """As `kind_of`, but it refuses what is no model."""
+    kind, path, name = kind_of(location)
+    if kind in _REFUSED:
+        raise ValueError(f"{path} {_REFUSED[kind]}")
+    return kind, path, name
+
+
 def open_model(
     location: str | os.PathLike[str],
     inputs: Sequence[str] = (),
@@ -89,9 +97,7 @@ def open_model(
     trust_remote_code: bool = False,
 ) -> Model:
     """`inputs` are descriptions such as "x=f32[batch,3]", and `sizes` the example's dynamic dimensions."""
-    kind, path, name = kind_of(os.fspath(location))
-    if kind in _REFUSED:
-        raise ValueError(f"{path} {_REFUSED[kind]}")
+    kind, path, name = check_kind(os.fspath(location))
     if kind in ("exported", "tile") and (inputs or dtype):
         raise OptionError(f"{path} states its own inputs and types, so --input and --dtype do not apply")
 

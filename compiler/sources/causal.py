@@ -32,7 +32,7 @@ class _Layer(DynamicLayer):
 class Step(torch.nn.Module):
     def __init__(self, module: torch.nn.Module) -> None:
         super().__init__()
-        self.wrapped = module
+        self.wrapped_ = module
         self.accepted = {p.name for p in parameters_of(module)}
         self.cache_name = "cache" if "cache" in self.accepted else "past_key_values"
 
@@ -49,7 +49,7 @@ class Step(torch.nn.Module):
         extra: dict[str, Any] = {self.cache_name: Cache(layers=layers)}
         if "position_ids" in self.accepted:
             extra["position_ids"] = position_ids
-        return self.wrapped(
+        return self.wrapped_(
             input_ids=input_ids, attention_mask=attention_mask, use_cache=True, **extra
         ).logits
 

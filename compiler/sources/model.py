@@ -34,6 +34,7 @@ class Model:
     dims_are_guessed: bool = False  # so they may turn out to be fixed
     exported: torch.export.ExportedProgram | None = None
     program: Program | None = None
+    remake: Callable[[Mapping[str, int]], dict[str, Any]] | None = None  # makes an example of other sizes
     step: Model | None = None  # of a causal model: the form that reads and writes a KV cache
 
     @property
@@ -56,6 +57,8 @@ class Model:
 
     def resized(self, sizes: Mapping[str, int]) -> Model:
         """With an example of other sizes, cut from this one or repeating it."""
+        if self.remake and sizes:
+            return dataclasses.replace(self, arguments=self.remake(sizes))
         check_sizes(sizes, self.sizes)
 
         def resize(path: str, value: Any) -> Any:
@@ -64,6 +67,27 @@ class Model:
             return value
 
         return dataclasses.replace(self, arguments=map_leaves(self.arguments, resize))
+
+    def with_dims(self, dims: Mapping[str, Mapping[int, str]]) -> Model:
+        tensors, sizes = self.tensors, {}
+        for x, names in dims.items():
+            if x not in tensors or not isinstance(names, Mapping):
+                raise OptionError(
+                    f"dynamic is written as {{'x': {{0: 'batch'}}}}, for the inputs {', '.join(tensors)}"
+                )
+            for dim, name in names.items():
+                if dim not in range(-tensors[x].dim(), tensors[x].dim()) or not str(name).isidentifier():
+                    raise OptionError(
+                        f"{x} has {tensors[x].dim()} dimensions to name, so {dim}: {name!r} is wrong"
+                    )
+                if sizes.setdefault(name, tensors[x].shape[dim]) != tensors[x].shape[dim]:
+                    raise OptionError(
+                        f"{name} is {sizes[name]} in one input, but {tensors[x].shape[dim]} in {x}"
+                    )
+        named = {
+            x: {dim % tensors[x].dim(): name for dim, name in names.items()} for x, names in dims.items()
+        }
+        return dataclasses.replace(self, dims=named)
 
     def converted(self, dtype: torch.dtype) -> Model:
         """With floats of another type. The module is converted in place."""

@@ -50,13 +50,17 @@ def open_tile(path: Path, sizes: Mapping[str, int]) -> Model:
         outputs = run_program(program, inputs)
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
-    arguments = example_of(program, values)
+    def remake(others: Mapping[str, int]) -> dict[str, Any]:
+        changed = {symbol: others.get(symbol.name, value) for symbol, value in values.items()}
+        return _example(program, changed)
+
+    arguments = remake({})
     dims = {
         x.name: {dim: size.name for dim, size in enumerate(x.shape) if isinstance(size, Symbol)}
         for x in program.inputs
         if isinstance(x, Tensor)
     }
-    return Model(path.stem, evaluated, arguments, len(arguments), dims, program=program)
+    return Model(path.stem, evaluated, arguments, len(arguments), dims, program=program, remake=remake)
 
 
 def _as_program(parsed: Any) -> Program:
@@ -120,7 +124,7 @@ def _check_size(program: Program, values: Mapping[Symbol, int]) -> None:
                 check(f"a value in {step.tensor.name}", *(axis.extent for axis in axes))
 
 
-def example_of(program: Program, values: Mapping[Symbol, int]) -> dict[str, Any]:
+def _example(program: Program, values: Mapping[Symbol, int]) -> dict[str, Any]:
     """Integers that serve as indices are in range, and other integers are not 0."""
     definitions = [step for step in program.steps if isinstance(step, Definition)]
     limits: dict[Tensor, int] = {}

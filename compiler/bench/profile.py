@@ -1,0 +1,205 @@
+"""What each step of a bundle does, how long it takes inside the model, and the least that it could take."""
+
+from __future__ import annotations
+
+import dataclasses
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from tilewright.bench.peaks import Peaks, measure_peaks
+from tilewright.bench.race import now
+from tilewright.bundle.loading import Bundle
+from tilewright.bundle.placement import Entry, Placement, planning_engine
+from tilewright.explaining import report_of
+from tilewright.ir.expr import Tensor
+from tilewright.ir.index import hint
+from tilewright.ir.program import Call, Origin, tensors_in
+from tilewright.passes.gpus import GPUS
+from tilewright.passes.measures import bytes_moved, operations, size_in_bytes
+from tilewright.passes.plan import Launch, Plan, VendorCall
+from tilewright.report import Report, StoredValue, WeightReport
+from tilewright.runtime.executable import executable
+
+ENOUGH_SECONDS, MIN_CALLS, MAX_CALLS = 1, 4, 200
+
+
+@dataclass(frozen=True)
+class Step:
+    name: str
+    kind: str  # "kernel", "vendor" or "aten"
+    origins: tuple[Origin, ...]
+    after: tuple[int, ...]  # the steps whose results it reads
+    flops: int
+    bytes: int
+    weight_bytes: int
+    stores: tuple[StoredValue, ...] = ()
+    schedule: str = ""
+    source: str = ""
+    seconds: float | None = None
+    least_seconds: float | None = None
+
+
+@dataclass(frozen=True)
+class Group:
+    """Steps with the same code, as repeated layers have. The figures are those of one of them, on average."""
+
+    name: str
+    steps: tuple[Step, ...]
+    positions: tuple[int, ...]
+
+    def figures(self) -> dict[str, Any]:
+        first = self.steps[0]
+        seconds, least = (
+            _mean([getattr(x, key) for x in self.steps]) for key in ("seconds", "least_seconds")
+        )
+        return {
+            "name": self.name,
+            "kind": first.kind,
+            "calls": len(self.steps),
+            "ops": list(dict.fromkeys(origin.op for origin in first.origins)),
+            "flops": first.flops,
+            "bytes": first.bytes,
+            "seconds": seconds,
+            "flops_per_second": seconds and first.flops / seconds,
+            "bytes_per_second": seconds and first.bytes / seconds,
+            "bound_seconds": least,
+            "share_of_bound": seconds and least and least / seconds,
+        }
+
+
+def _mean(values: Sequence[Any]) -> float | None:
+    return None if None in values else statistics.fmean(values)
+
+
+class Profile:
+    """Of one build, at the sizes of the example that it was compiled for."""
+
+    def __init__(self, bundle: Bundle, build: Entry) -> None:
+        self.bundle, self.build = bundle, build
+        self.sizes = {name: symbol.hint for name, symbol in bundle.signature.symbols.items()}
+        self.engine = planning_engine(build["target"])
+        self.placement = Placement(bundle.contents, build, self.engine.device, self.engine)
+        self.graph = self.placement.graph_for(self.sizes)
+        self.plan = self.graph.plan(self.graph.ranges.first, self.engine)
+        weights = tuple(WeightReport(**row | {"shape": tuple(row["shape"])}) for row in build["formats"])
+        self.report = report_of([(self.plan, self.engine)], weights)
+        self._given = self.plan.inputs[: len(bundle.signature.inputs)]
+        self.steps = _steps(self.plan, self.report, {x.name for x in self.plan.inputs[len(self._given) :]})
+        self.peaks: Peaks | None = None
+
+    @property
+    def can_be_timed(self) -> bool:
+        return self.engine.runs_here and self.build["target"] != "interpreter"
+
+    def measure(self, leaves: Sequence[Any]) -> None:
+        """An absent GPU has only the peaks of its data sheet."""
+        times: Sequence[float | None] = [None] * len(self.steps)
+        if self.can_be_timed:
+            floats = (
+                x.dtype for x in self.graph.constants if isinstance(x, torch.Tensor) and x.is_floating_point()
+            )
+            self.peaks = measure_peaks(
+                self.engine.device, min(floats, key=lambda x: x.itemsize, default=torch.float32)
+            )
+            times = self._time_steps(leaves)
+        elif gpu := GPUS.get(self.build["target"]):
+            self.peaks = Peaks(2 * gpu.tensor_multiplies * gpu.cores * gpu.clock, {0: gpu.bandwidth})
+        if peaks := self.peaks:
+            # Every call reads all the weights, so they come from wherever that many bytes fit.
+            rate = peaks.bandwidth(sum(step.weight_bytes for step in self.steps))
+            self.steps = [
+                dataclasses.replace(
+                    x,
+                    seconds=seconds,
+                    least_seconds=max(peaks.least_seconds(x.flops, x.bytes), x.weight_bytes / rate),
+                )
+                for x, seconds in zip(self.steps, times, strict=True)
+            ]
+
+    @torch.no_grad()
+    def _time_steps(self, leaves: Sequence[Any]) -> list[float]:
+        marks: list[float] = []
+        run = executable(self.plan, self.engine, self.graph.constants, watch=lambda _: marks.append(now()))
+        signature = self.bundle.signature
+        inputs = self.bundle.laid_out(leaves, signature.fit(signature.shapes(leaves)), self.engine.device)
+        calls: list[list[float]] = []
+        end = now() + ENOUGH_SECONDS
+        while len(calls) < MIN_CALLS or (now() < end and len(calls) < MAX_CALLS):
+            marks.clear()
+            run(list(inputs))
+            calls.append([stop - start for start, stop in zip(marks[::2], marks[1::2], strict=True)])
+        return [statistics.median(times) for times in zip(*calls[1:], strict=True)]
+
+    @property
+    def least_seconds(self) -> float | None:
+        """Of the whole model, if nothing in between had to be stored."""
+        ends = (x for x in (*self._given, *tensors_in(self.plan.outputs)) if isinstance(x, Tensor))
+        moved = sum(map(size_in_bytes, ends)) + sum(step.weight_bytes for step in self.steps)
+        return self.peaks and self.peaks.least_seconds(sum(step.flops for step in self.steps), moved)
+
+    def groups(self) -> list[Group]:
+        """The longest first, or else in running order."""
+        alike: dict[Any, list[int]] = {}
+        for position, step in enumerate(self.steps):
+            alike.setdefault((step.name, step.source, step.flops, step.bytes), []).append(position)
+        groups = [
+            Group(f"{positions[0]}: {key[0]}", tuple(self.steps[x] for x in positions), tuple(positions))
+            for key, positions in alike.items()
+        ]
+        return sorted(groups, key=lambda group: -sum(step.seconds or 0 for step in group.steps))
+
+
+def _steps(plan: Plan, report: Report, weights: set[str]) -> list[Step]:
+    kernels = iter(report.kernels)
+    writers: dict[str, list[int]] = {}
+    steps = []
+    for position, step in enumerate(plan.steps):
+        if isinstance(step, Launch):
+            operands = {x.memory.name: x.memory for part in step.parts for x in part.operands}
+            reads = {name: operands[name] for part in step.parts for name in part.reads}
+            writes = {name for part in step.parts for name in part.writes}
+            described = _of_launch(step, next(kernels))
+        else:
+            reads = {plan.visible.get(x.name, x).name: x for x in step.reads}
+            writes = {plan.visible.get(x.name, x).name for x in step.writes}
+            described = _of_call(step)
+        after = sorted({writer for name in reads for writer in writers.get(name, ())})
+        held = sum(hint(x.numel) * x.dtype.size for name, x in reads.items() if name in weights)
+        # A lookup reads a small part of its table.
+        steps.append(
+            dataclasses.replace(described, after=tuple(after), weight_bytes=min(held, described.bytes))
+        )
+        for name in writes:
+            writers.setdefault(name, []).append(position)
+    return steps
+
+
+def _of_launch(launch: Launch, kernel: Any) -> Step:
+    origins = tuple(dict.fromkeys(origin for part in launch.parts for origin in part.origins))
+    schedules = (
+        ",".join(f"{knob}={value}" for knob, value in part.schedule.items()) for part in launch.parts
+    )
+    schedule = "; ".join(dict.fromkeys(schedules))
+    return Step(
+        kernel.name,
+        "kernel",
+        origins,
+        (),
+        kernel.flops,
+        kernel.bytes,
+        0,
+        kernel.stores,
+        schedule,
+        kernel.source,
+    )
+
+
+def _of_call(call: Call) -> Step:
+    name = call.target if isinstance(call.target, str) else "python"
+    if isinstance(call, VendorCall):
+        return Step(name, "vendor", call.origins, (), operations(call.kernel), bytes_moved(call.kernel), 0)
+    return Step(name, "aten", call.origins, (), 0, sum(map(size_in_bytes, (*call.reads, *call.writes))), 0)

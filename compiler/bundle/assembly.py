@@ -1,0 +1,184 @@
+"""Compiles a traced model for each target, and collects the contents of its bundle."""
+
+from __future__ import annotations
+
+import dataclasses
+import importlib.metadata
+import zlib
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from tilewright.bundle.archive import Contents, bytes_of
+from tilewright.bundle.constants import encode_constant
+from tilewright.bundle.decoder import INPUTS
+from tilewright.bundle.graph_format import write_graph
+from tilewright.bundle.native import NativeWriter
+from tilewright.bundle.placement import hardware, planning_engine
+from tilewright.bundle.symbols import program_with
+from tilewright.bundle.tracing import Traced
+from tilewright.cpu.engine import CpuEngine
+from tilewright.explaining import layer_report
+from tilewright.formats.choice import Sample
+from tilewright.formats.packer import dequantised
+from tilewright.ir.expr import Tensor
+from tilewright.ir.program import Call, Opaque, View, leaves
+from tilewright.options import Options
+from tilewright.passes.packing import Packing
+from tilewright.passes.pipeline import Optimised
+from tilewright.passes.plan import Plan
+from tilewright.passes.ranges import Key, Ranges, ranges_of
+from tilewright.pipeline import optimise_program
+from tilewright.planning import plan_kernels, plan_range
+from tilewright.runtime.engine import Engine
+from tilewright.runtime.frozen import Preparation
+
+
+class Assembly:
+    """Graphs and targets share each weight whose bytes are the same."""
+
+    def __init__(self, name: str, traced: Traced, options: Options, is_causal: bool) -> None:
+        self.traced, self.options, self.is_causal = traced, options, is_causal
+        manifest = {
+            "tilewright": importlib.metadata.version("tilewright"),
+            "name": name,
+            "inputs": INPUTS if is_causal else str(traced.signature),
+            "interface": "causal" if is_causal else "plain",
+            "options": {key: value for key, value in dataclasses.asdict(options).items() if key != "target"},
+            "signature": traced.signature.to_json(),
+            "builds": [],
+        }
+        self.contents = Contents(manifest, {}, {})
+        self.dequantised: dict[str, dict[str, torch.Tensor]] = {}  # by target, then by name
+        self._by_content: dict[Any, list[str]] = {}
+
+    def add_target(self, target: str) -> None:
+        engine, folder = planning_engine(target), target.replace(":", "-")
+        build: dict[str, Any] = {"target": target, "hardware": hardware(engine), "graphs": [], "formats": []}
+        native = NativeWriter(engine, f"code/{folder}") if isinstance(engine, CpuEngine) else None
+        options = replace(self.options, target=target)
+        # Decoding has a graph of its own, because one token fuses otherwise than many.
+        for number, fixed in enumerate([{"length": 1}, {}] if self.is_causal else [{}]):
+            optimised = self._optimise(fixed, engine, options)
+            graph, constants = self._prepared(optimised)
+            plan, ranges = plan_kernels(graph, engine, options), ranges_of(graph)
+            entry: dict[str, Any] = {"fixed": fixed, "ir": f"ir/{folder}/{number}", "constants": constants}
+            entry |= {"kernels": len(plan.launches), "calls": len(plan.steps) - len(plan.launches)}
+            entry["ranged"] = [symbol.name for symbol in ranges.symbols]
+            self.contents.files |= write_graph(graph, plan.schedules, f"ir/{folder}/{number}")
+            if native:
+                plans = {key: plan_range(graph, key, engine, options) for key in _other_keys(ranges)}
+                entry["plans"] = [
+                    [key, native.add_plan(x)] for key, x in {ranges.first: plan, **plans}.items()
+                ]
+            else:
+                self.contents.files[f"code/{folder}/{number}.py"] = _triton_source(plan, engine).encode()
+            build["graphs"].append(entry)
+        build["formats"] = self._formats(optimised, target)
+        if native:
+            build["native"] = native.entry()
+            self.contents.files |= native.files
+        self.contents.manifest["builds"].append(build)
+
+    def _optimise(self, fixed: Mapping[str, int], engine: Engine, options: Options) -> Optimised:
+        traced = self.traced
+        program = program_with(traced.program, {traced.signature.symbols[x]: n for x, n in fixed.items()})
+        sample = Sample(traced.graph, traced.example) if traced.graph else None
+        return optimise_program(program, engine, options, traced.static_inputs, sample)
+
+    def _prepared(self, optimised: Optimised) -> tuple[Optimised, list[Any]]:
+        """The graph with the results of `prepare` as inputs, and without the weights that it no longer reads."""
+        traced, count = self.traced, len(self.traced.signature.inputs)
+        declared = {x.name: x for x in optimised.inputs[count:]}
+        values = dict(zip(declared, traced.constants, strict=True))
+        labels = dict(zip(declared, traced.names, strict=True))
+        used = _values_used(optimised)
+        if optimised.prepare:
+            host = planning_engine("cpu")
+            steps = plan_kernels(replace(optimised, steps=()), host, Options()).prepare
+            preparation = Preparation(steps, host, used.keys())
+            results = preparation(tuple(_laid_out(values[x], declared[x]) for x in preparation.sources))
+            values |= zip(preparation.results, results, strict=True)
+            declared |= {name: used[name] for name in preparation.results}
+        inputs = [x for name, x in declared.items() if name in used]
+        constants = [self._constant(labels.get(x.name) or x.name, values[x.name], x) for x in inputs]
+        visible = {name: x for name, x in optimised.visible.items() if name in used or name not in declared}
+        graph = replace(optimised, inputs=(*optimised.inputs[:count], *inputs), prepare=(), visible=visible)
+        return graph, constants
+
+    def _constant(self, name: str, value: Any, declared: Any) -> Any:
+        if not isinstance(value, torch.Tensor):
+            return encode_constant(value)
+        tensor = _laid_out(value, declared).detach()
+        order = sorted(range(tensor.dim()), key=lambda dim: -tensor.stride(dim))
+        span = tensor.as_strided((declared.span,), (1,)) if isinstance(declared, Tensor) else tensor.view(-1)
+        memory = tensor.permute(order) if span.numel() == tensor.numel() else span
+        is_borrowed = any(value is x for x in self.traced.constants)
+        return {
+            "weight": self._keep(name, memory, is_borrowed),
+            "dtype": str(tensor.dtype).removeprefix("torch."),
+            "shape": list(tensor.shape),
+            "strides": list(tensor.stride()),
+        }
+
+    def _keep(self, name: str, memory: torch.Tensor, is_borrowed: bool) -> str:
+        """Returns the name that it is kept under. State is shared by name, and the rest by content."""
+        weights, is_state = self.contents.weights, name in self.traced.state
+        memory = memory.contiguous()
+        alike = self._by_content.setdefault(
+            name if is_state else (memory.dtype, zlib.crc32(bytes_of(memory))), []
+        )
+        for other in alike:
+            if is_state or torch.equal(*(x.view(-1).view(torch.uint8) for x in (memory, weights[other]))):
+                return other
+        while name in weights:
+            name += "'"
+        weights[name] = memory.clone() if is_borrowed else memory
+        alike.append(name)
+        return name
+
+    def _formats(self, optimised: Optimised, target: str) -> list[dict[str, Any]]:
+        originals = dict(zip(self.traced.names, self.traced.constants, strict=True))
+        packed = [(x, originals[x.name]) for x in optimised.prepare if isinstance(x, Packing)]
+        self.dequantised[target] = {packing.name: dequantised(packing, weight) for packing, weight in packed}
+        return [dataclasses.asdict(layer_report(packing, weight)) for packing, weight in packed]
+
+
+def _values_used(optimised: Optimised) -> dict[str, Tensor | Opaque]:
+    """By the name of their memory."""
+    found: list[Any] = list(leaves(optimised.outputs))
+    for step in optimised.steps:
+        found += (
+            leaves(step.operands) if isinstance(step, Call) else (x.memory for x in step.operands.values())
+        )
+    values = (x.tensor if isinstance(x, View) else x for x in found)
+    owners = (optimised.visible.get(x.name, x) for x in values if isinstance(x, Tensor | Opaque))
+    return {owner.name: owner for owner in owners}
+
+
+def _laid_out(tensor: torch.Tensor, declared: Any) -> torch.Tensor:
+    """On the CPU, with the strides that it was traced with."""
+    if not isinstance(declared, Tensor):
+        return tensor.cpu().resolve_conj().contiguous()
+    if tensor.is_cpu and tensor.stride() == declared.strides:
+        return tensor
+    strides: Any = declared.strides
+    return torch.empty_strided(tensor.shape, strides, dtype=tensor.dtype, device="cpu").copy_(tensor.detach())
+
+
+def _other_keys(ranges: Ranges) -> Sequence[Key]:
+    """The ranges to compile ahead of time. A size that is 1 in the example, as a batch may be, often stays 1."""
+    narrow = [
+        tuple(n if first else 0 for n, first in zip(key, ranges.first, strict=True))
+        for key in ranges.diagonal()
+    ]
+    return [key for key in dict.fromkeys((*narrow, *ranges.diagonal())) if key != ranges.first]
+
+
+def _triton_source(plan: Plan, engine: Any) -> str:
+    """For people to read. Loading writes it anew from the IR."""
+    from tilewright.triton.standalone import kernels_source
+
+    return kernels_source(engine, plan.launches)[0]

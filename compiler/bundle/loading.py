@@ -1,0 +1,116 @@
+"""A bundle as a function."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from tilewright.bundle.archive import Contents, reading, write_archive
+from tilewright.bundle.decoder import decode
+from tilewright.bundle.placement import Placement, is_cpu, place
+from tilewright.bundle.signature import Fit, InputError, Signature
+from tilewright.bundle.structure import unflatten
+
+CPU = torch.device("cpu")
+
+
+def load(path: str | os.PathLike[str], *, target: str | None = None) -> Bundle:
+    """Open a bundle that `tilewright compile` or `Bundle.save` wrote, and call the result as you would the model.
+
+    It runs on its inputs' device. `target`, such as "cpu:avx2", says which code to run there.
+    """
+    if target is not None:
+        from tilewright.options import Options
+
+        Options(target=target)
+    with reading(Path(path).expanduser()) as contents:
+        bundle = Bundle(contents, target)
+        if any(is_cpu(build["target"]) for build in contents.manifest["builds"]) and target is None:
+            bundle.placement(CPU)
+    return bundle
+
+
+class Bundle:
+    """A compiled model for inference. Any number of threads may call it at once."""
+
+    def __init__(self, contents: Contents, target: str | None = None) -> None:
+        self.contents, self._target = contents, target
+        self.signature = Signature.from_json(contents.manifest["signature"])
+        self.is_causal = contents.manifest["interface"] == "causal"
+        self.placements: dict[torch.device, Placement] = {}
+        self._written = [number for number, x in enumerate(self.signature.inputs) if x.is_written]
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if self.is_causal:
+            return decode(self, args, kwargs)
+        return unflatten(self.signature.result, self.run(self.signature.leaves(args, kwargs)))
+
+    def call_with(self, inputs: Mapping[str, Any]) -> Any:
+        """Takes each input by its dotted name, however deep it lies in an argument."""
+        if self.is_causal:
+            return self(**inputs)
+        names = [x.name for x in self.signature.inputs]
+        if unknown := [name for name in inputs if name not in names]:
+            raise InputError(f"{unknown[0]} is not an input; expected {self.signature}")
+        return unflatten(self.signature.result, self.run([inputs.get(name) for name in names]))
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """A file that is already there stays whole unless the new one is complete."""
+        write_archive(self.contents, Path(path).expanduser())
+
+    def __repr__(self) -> str:
+        manifest = self.contents.manifest
+        targets = ", ".join(build["target"] for build in manifest["builds"])
+        return f"<tilewright bundle {manifest['name']}({manifest['inputs']}) for {targets}>"
+
+    def placement(self, device: torch.device) -> Placement:
+        if device not in self.placements:
+            self.placements.setdefault(device, place(self.contents, device, self._target))
+        return self.placements[device]
+
+    def run(self, leaves: Sequence[Any]) -> list[Any]:
+        """From the values of the signature's inputs to the leaves of its result."""
+        fit = self.signature.fit(self.signature.shapes(leaves))
+        devices = {leaf.device for leaf in leaves if isinstance(leaf, torch.Tensor)} or {CPU}
+        if len(devices) > 1:
+            raise InputError(
+                f"expected inputs on one device, but got {' and '.join(sorted(map(str, devices)))}"
+            )
+        placement = self.placement(devices.pop())
+        graph = placement.graph_for(fit.sizes)
+        with torch.no_grad():
+            inputs = self.laid_out(leaves, fit, placement.device)
+            outputs = graph.run(graph.key_for(fit.sizes))(list(inputs))
+            for number in self._written:
+                if inputs[number] is not leaves[number] and leaves[number] is not None:
+                    leaves[number].copy_(inputs[number])
+        return outputs
+
+    def laid_out(self, leaves: Sequence[Any], fit: Fit, device: torch.device) -> list[Any]:
+        """With the strides that the kernels were compiled for, and sharing no memory with what they write."""
+        inputs = list(leaves)
+        written = [leaves[n].untyped_storage().data_ptr() for n in self._written if leaves[n] is not None]
+        for number, (x, leaf, layout) in enumerate(
+            zip(self.signature.inputs, leaves, fit.layouts, strict=True)
+        ):
+            if x.dtype is None:
+                continue
+            if leaf is not None:
+                is_shared = written and written.count(leaf.untyped_storage().data_ptr()) > x.is_written
+                if not is_shared and _has_layout(leaf, *layout):
+                    continue
+            inputs[number] = torch.empty_strided(*layout, dtype=x.dtype, device=device)
+            once = tuple(slice(None) if stride else slice(1) for stride in layout[1])
+            inputs[number][once] = x.fill if leaf is None else leaf[once]
+        return inputs
+
+
+def _has_layout(tensor: torch.Tensor, shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:
+    if tensor.is_neg() or tensor.is_conj():
+        return False
+    own = tensor.stride()
+    return own == strides or all(n < 2 or a == b for n, a, b in zip(shape, own, strides, strict=True))

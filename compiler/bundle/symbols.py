@@ -1,0 +1,51 @@
+"""Replaces symbols throughout a program or a signature, by other symbols or by numbers."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from tilewright.bundle.signature import Signature
+from tilewright.ir.expr import Scan
+from tilewright.ir.index import Axis, Idx, Symbol
+from tilewright.ir.node import rewriter
+from tilewright.ir.program import Call, Definition, Program, View
+
+
+def _without_unit_axes(node: Any) -> Any:
+    if isinstance(node, Scan) and not isinstance(node.axis, Axis):
+        return node.value
+    return 0 if isinstance(node, Axis) and node.extent == 1 else node
+
+
+def program_with(program: Program, values: Mapping[Symbol, Idx]) -> Program:
+    if not values:
+        return program
+    rewrite = rewriter(_without_unit_axes, replace=dict(values))
+
+    def visit(item: Any) -> Any:
+        match item:
+            case tuple():
+                return tuple(map(visit, item))
+            case Definition():
+                return item.map(rewrite)
+            case Call():
+                return replace(
+                    item, args=visit(item.args), kwargs=visit(item.kwargs), result=visit(item.result)
+                )
+            case View(tensor, shape, strides, offset):
+                return View(*visit((tensor, shape, strides, offset)))
+        return rewrite(item)
+
+    return Program(*visit((program.inputs, program.steps, program.outputs, program.updates)))
+
+
+def signature_with(signature: Signature, values: Mapping[Symbol, Idx]) -> Signature:
+    rewrite = rewriter(replace=dict(values))
+    inputs = tuple(
+        replace(x, shape=tuple(map(rewrite, x.shape)), strides=tuple(map(rewrite, x.strides)))
+        for x in signature.inputs
+    )
+    conditions = tuple(tuple((rewrite(index), sign) for index, sign in c) for c in signature.conditions)
+    return replace(signature, inputs=inputs, conditions=conditions)

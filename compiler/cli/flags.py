@@ -1,0 +1,238 @@
+"""The flags that `compile`, `bench` and `explain` share, and the compile that they ask for."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import importlib
+import inspect
+import itertools
+import re
+import sys
+import typing
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+from typer import Option
+
+from tilewright.cli.habits import NO_VALUE, WrongUse, stage, warn
+
+if TYPE_CHECKING:
+    from tilewright.bench.subject import Subject
+    from tilewright.bundle.compiling import Built
+
+ModelFile = Annotated[
+    str,
+    typer.Argument(
+        metavar="FILE", help="A .pt2, .py or .tile file, file.py:name, or a Hugging Face folder or ID."
+    ),
+]
+ModelOrBundle = Annotated[str, typer.Argument(metavar="FILE", help="Whatever `compile` takes, or a bundle.")]
+
+
+def _flag(help: str, metavar: str | None = None, *names: str) -> Any:
+    return Option(*names, help=help, metavar=metavar, show_default=False)
+
+
+@dataclass(frozen=True)
+class Flags:
+    """A field that `Options` also has is that option. None leaves it at its default."""
+
+    target: Annotated[
+        list[str] | None,
+        _flag(
+            "cpu (default), cpu:avx2, cuda:90, hip:gfx942, interpreter, ... Repeatable.",
+            "T",
+            "--target",
+            "-t",
+        ),
+    ] = None
+    input: Annotated[
+        list[str] | None,
+        _flag("An input, as 'x=f32[batch,3,224,224]'. A named size is dynamic. Repeatable.", "SPEC"),
+    ] = None
+    size: Annotated[
+        list[str] | None, _flag("The usual value of a dynamic size, as batch=8. Repeatable.", "NAME=N")
+    ] = None
+    dtype: Annotated[
+        str | None, _flag("Convert a .py or Hugging Face model to f32, bf16 or f16.", "TYPE")
+    ] = None
+    trust_remote_code: Annotated[
+        bool, _flag("Run the Python code in a model's repository.", None, "--trust-remote-code")
+    ] = False
+    weights: Annotated[
+        list[str] | None,
+        _flag(
+            "int4g32, mxfp4, auto, ...; or PATTERN=FORMAT for some weights, with 'none' for no format.",
+            "FORMAT",
+        ),
+    ] = None
+    activations: Annotated[
+        str | None, _flag("Round the other operand of such weights: int8 or fp8.", "TYPE")
+    ] = None
+    hadamard: Annotated[bool | None, _flag("Rotate activations before they are rounded.")] = None
+    weight_bits: Annotated[float | None, _flag("For auto: the mean bits of a weight.", "N")] = None
+    weight_error: Annotated[float | None, _flag("For auto: the relative error of the result.", "E")] = None
+    free_weights: Annotated[
+        bool | None, _flag("A bundle never holds the originals, so this changes nothing.")
+    ] = None
+    freeze: Annotated[bool | None, _flag("Fold and pack the weights. On by default.")] = None
+    tune: Annotated[str | None, _flag("predict (default), or search on real timings.", "HOW")] = None
+    budget: Annotated[float | None, _flag("The limit for one graph's search. 45 by default.", "SECONDS")] = (
+        None
+    )
+    mode: Annotated[str | None, _flag("A mode of torch.compile, such as max-autotune.", "NAME")] = None
+    library: Annotated[
+        bool | None, _flag("Allow a vendor's GEMM, convolution or attention. On by default.")
+    ] = None
+    strict: Annotated[bool | None, _flag("Make an op with no lowering an error.")] = None
+    batch_invariant: Annotated[bool | None, _flag("Keep a row's bits the same in any batch.")] = None
+    cuda_graphs: Annotated[bool | None, _flag("Replay launches as a CUDA graph.")] = None
+    threads: Annotated[
+        int | None, Option(min=1, max=4096, metavar="N", help="CPU threads to plan for and use.")
+    ] = None
+    plugin: Annotated[
+        list[str] | None,
+        _flag("A module or .py file that registers passes or formats. Repeatable.", "MODULE"),
+    ] = None
+    dump_ir: Annotated[
+        str | None, _flag("Write the IR after each pass to a folder, or without one to stderr.", "[FOLDER]")
+    ] = None
+    disable_pass: Annotated[list[str] | None, _flag("Skip a pass. Repeatable.", "NAME")] = None
+    schedule: Annotated[
+        list[str] | None, _flag("Set knobs wherever they are legal, as block_m=32,unroll=2.", "KNOB=N")
+    ] = None
+
+
+def with_flags(command: Callable[..., Any]) -> Callable[..., Any]:
+    """typer sees a parameter for each field, and the command gets them as `flags`."""
+    hints = typing.get_type_hints(Flags, include_extras=True)
+    own = inspect.signature(command, eval_str=True).parameters
+    parameters = [parameter for name, parameter in own.items() if name != "flags"] + [
+        inspect.Parameter(x.name, inspect.Parameter.KEYWORD_ONLY, default=x.default, annotation=hints[x.name])
+        for x in dataclasses.fields(Flags)
+    ]
+
+    @functools.wraps(command)
+    def run(**given: Any) -> Any:
+        flags = Flags(**{name: given.pop(name) for name in hints})
+        return command(flags=flags, **given)
+
+    run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return run
+
+
+def compile_file(file: str, flags: Flags) -> Built:
+    """What can be refused without torch is refused first, since importing it takes seconds."""
+    from tilewright.bundle.options import bundle_options
+    from tilewright.sources import check_kind, open_model
+
+    sizes, knobs = (
+        _numbers("--size", "batch=8", flags.size),
+        _numbers("--schedule", "block_m=32", flags.schedule),
+    )
+    for plugin in flags.plugin or ():
+        _import(plugin)
+    settings, targets = _settings(flags), flags.target or []
+    if not (file.lower().count(".py") and flags.weights):  # such a file may register its own format
+        bundle_options(settings, targets)
+    check_kind(file)
+    with stage(f"Opening {file}"):
+        import torch
+
+        from tilewright.bundle.compiling import build
+        from tilewright.passes.steering import SteeringError, steering
+
+        torch.set_num_threads(flags.threads or torch.get_num_threads())
+        model = open_model(file, flags.input or (), sizes, flags.dtype, flags.trust_remote_code)
+    disabled = [name for names in flags.disable_pass or () for name in names.split(",")]
+    steered = functools.partial(steering, _dumper(flags.dump_ir), disabled)
+    try:
+        with steered():  # it refuses an unknown pass
+            options = bundle_options(settings, targets)
+        built = build(model, options, targets, stage, steered(knobs))
+    except SteeringError as error:
+        raise WrongUse(str(error)) from None
+    for note in built.notes:
+        warn(note)
+    return built
+
+
+def subject_of(file: str, flags: Flags) -> tuple[Subject, dict[str, Any]]:
+    """A bundle that is compiled now or was before, and the one build of it to look at."""
+    from tilewright.sources import kind_of
+
+    if len(flags.target or ()) > 1:
+        raise WrongUse("this command looks at one target at a time")
+    if kind_of(file)[0] != "bundle":
+        built = compile_file(file, flags)
+        bundle, model, targets = built.bundle, built.model, None
+    elif given := [
+        name for name, value in vars(flags).items() if value and name not in ("target", "threads")
+    ]:
+        raise WrongUse(f"{file} is compiled already, so --{given[0].replace('_', '-')} does not apply")
+    else:
+        import torch
+
+        from tilewright.bundle.loading import load
+
+        torch.set_num_threads(flags.threads or torch.get_num_threads())
+        bundle, model, targets = load(file), None, flags.target
+
+    from tilewright.bench.subject import Subject
+
+    builds = {build["target"]: build for build in bundle.contents.manifest["builds"]}
+    if (target := (targets or list(builds))[0]) not in builds:
+        raise WrongUse(f"{file} has no code for {target}, only for {', '.join(builds)}")
+    return Subject(bundle, model), builds[target]
+
+
+def _settings(flags: Flags) -> dict[str, Any]:
+    from tilewright.options import Options
+
+    names = {field.name for field in dataclasses.fields(Options)} - {"target"} | {"mode"}
+    settings = {name: value for name, value in vars(flags).items() if name in names and value is not None}
+    if flags.weights:
+        pairs = [item.rpartition("=")[::2] for item in flags.weights]
+        # The first pattern that matches applies, so the format for all others goes last.
+        formats = {
+            x or "*": None if name == "none" else name for x, name in sorted(pairs, key=lambda x: not x[0])
+        }
+        settings["weights"] = formats["*"] if list(formats) == ["*"] else formats
+    return settings
+
+
+def _numbers(flag: str, example: str, items: Sequence[str] | None) -> dict[str, int]:
+    numbers = {}
+    for item in (part for text in items or () for part in text.split(",")):
+        if not (found := re.fullmatch(r"\s*(\w+)\s*=\s*(-?[0-9]{1,12})\s*", item)):
+            raise WrongUse(f"{flag} takes a name and an integer, as in {example}, not {item!r}")
+        numbers[found[1]] = int(found[2])
+    return numbers
+
+
+def _import(plugin: str) -> None:
+    if plugin.lower().endswith(".py"):
+        from tilewright.sources.python_file import run_file
+
+        run_file(Path(plugin))
+    else:
+        importlib.import_module(plugin)
+
+
+def _dumper(place: str | None) -> Callable[[str, str], None] | None:
+    numbers = itertools.count()
+
+    def dump(name: str, text: str) -> None:
+        if place == NO_VALUE:
+            print(f"# after {name}\n{text}", file=sys.stderr)
+        elif place:
+            Path(place).mkdir(parents=True, exist_ok=True)
+            stem = re.sub(r"\W", "_", name)
+            (Path(place) / f"{next(numbers):03}-{stem}.tile").write_text(text, encoding="utf-8")
+
+    return dump if place else None

@@ -1,0 +1,72 @@
+"""Tensors in `.npy`, `.npz` and `.safetensors` files. No pickle is ever read."""
+
+from __future__ import annotations
+
+import re
+import zipfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+import safetensors.torch
+import torch
+
+from tilewright.bundle.archive import write_safetensors
+from tilewright.bundle.structure import Record, flatten
+from tilewright.cli.habits import WrongUse
+from tilewright.files import write_file
+
+
+def read_tensors(path: Path) -> list[tuple[str | None, torch.Tensor]]:
+    """With their names, where the file gives them any."""
+    try:
+        if path.suffix.lower() == ".safetensors":
+            return list(safetensors.torch.load_file(path).items())
+        loaded = np.load(path, allow_pickle=False)
+        arrays = {"arr_0": loaded} if isinstance(loaded, np.ndarray) else dict(loaded)
+        return [
+            (
+                None if re.fullmatch(r"arr_\d+", name) else name,
+                torch.from_numpy(x.astype(x.dtype.newbyteorder("="))),
+            )
+            for name, x in arrays.items()
+        ]
+    except OSError:
+        raise
+    except Exception as error:
+        reason = "it holds something else, or Python objects" if "pickle" in str(error) else str(error)
+        raise ValueError(f"{path} is not a whole {path.suffix.lower()} file of numbers: {reason}") from error
+
+
+def tensors_in(result: Any) -> dict[str, torch.Tensor]:
+    """A KV cache is left out."""
+    if isinstance(result, Record):
+        result = {name: value for name, value in result.items() if name != "past_key_values"}
+    leaves = flatten(result, lambda x: isinstance(x, torch.Tensor | int | float))[1]
+    return {
+        name if name[:1].isalpha() else f"output_{name}".rstrip("_"): torch.as_tensor(x).cpu().contiguous()
+        for name, x in leaves.items()
+    }
+
+
+def write_tensors(tensors: Mapping[str, torch.Tensor], path: Path) -> None:
+    suffix = path.suffix.lower()
+    if suffix == ".npy" and len(tensors) != 1:
+        raise WrongUse(f"a .npy file holds one tensor, but the results are {', '.join(tensors)}; use .npz")
+
+    def write_array(file: IO[bytes], tensor: torch.Tensor) -> None:
+        np.save(file, (tensor.float() if tensor.dtype is torch.bfloat16 else tensor).numpy())
+
+    def write(file: IO[bytes]) -> None:
+        if suffix == ".safetensors":
+            write_safetensors(tensors, file)
+        elif suffix == ".npy":
+            write_array(file, *tensors.values())
+        else:
+            with zipfile.ZipFile(file, "w") as archive:
+                for name, tensor in tensors.items():
+                    with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                        write_array(member, tensor)
+
+    write_file(path, write)
