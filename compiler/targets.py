@@ -16,7 +16,7 @@ def engine_for(device: torch.device, target: str | None) -> Engine | None:
     if target not in CPU_TARGETS:
         from tilewright.triton.engine import TritonEngine
 
-        return TritonEngine(device, interpret=target == "interpreter")
+        return TritonEngine(device, target, interpret=target == "interpreter")
     if device.type != "cpu":
         raise OptionError(f"target {target!r} can't run tensors on {device}")
 

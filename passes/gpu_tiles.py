@@ -2,12 +2,25 @@
 
 from __future__ import annotations
 
+import dataclasses
+from collections.abc import Hashable
+
+from tilewright.ir.index import Axis
 from tilewright.ir.program import Kernel
 from tilewright.ir.tile import TileProgram
+from tilewright.passes.gpu_dots import products_of
+from tilewright.passes.gpu_loops import shape_loops
+from tilewright.passes.gpu_softmax import cheapen_softmax, rounds_weights
+from tilewright.passes.gpu_space import gpu_space
 from tilewright.passes.machine import Machine
 from tilewright.passes.schedule import Schedule, block_key
 from tilewright.passes.splitting import split_reductions
+from tilewright.passes.structure import structure_of
+from tilewright.passes.tile_rewriting import without_dead_assignments
 from tilewright.passes.tiling import tile
+
+# What Triton takes for a whole launch, and not for each of its parts.
+LAUNCH_KNOBS = ("warps", "stages", "group", "tma", "waves_per_eu", "mfma")
 
 
 def tile_for_gpu(
@@ -15,11 +28,31 @@ def tile_for_gpu(
 ) -> tuple[tuple[TileProgram, ...], tuple[Kernel, ...]]:
     """The programs to run one after another, and what each computes."""
     if schedule.get("split", 1) == 1:
-        return (tile(kernel, schedule, parallel_scatter=True),), (kernel,)
+        return (_tiled(kernel, schedule, rounds_weights(kernel)),), (kernel,)
     parts, merge, part = split_reductions(kernel, schedule["split"])
-    one_part = {**schedule, block_key(part): 1}
-    programs = (
-        tile(parts, one_part, parallel_scatter=True, part=part),
-        tile(merge, one_part, parallel_scatter=True),
-    )
-    return programs, (parts, merge)
+    first = _tiled(parts, {**schedule, block_key(part): 1}, rounds_weights(kernel), part)
+    return (first, _tiled(merge, _merging(merge, schedule, machine), False)), (parts, merge)
+
+
+def launch_class(kernel: Kernel, schedule: Schedule) -> Hashable:
+    """Parts may share a launch only where this is equal: each gets the registers and the memory of the largest."""
+    if products_of(kernel):
+        return tuple(schedule.get(knob) for knob in LAUNCH_KNOBS)
+    return schedule["warps"], schedule.get("waves_per_eu")
+
+
+def _merging(merge: Kernel, schedule: Schedule, machine: Machine) -> Schedule:
+    """Blocks of its own, where they suit the warps that it inherits."""
+    space = gpu_space(merge, machine)
+    own = {**space.default, "split": 1, "warps": schedule["warps"]}
+    return own if space.fits(own) else dict.fromkeys(space.choices, 1)
+
+
+def _tiled(kernel: Kernel, schedule: Schedule, round_weights: bool, part: Axis | None = None) -> TileProgram:
+    program = tile(kernel, schedule, parallel_scatter=True, part=part)
+    if not structure_of(kernel).contractions:
+        return program
+    body = shape_loops(cheapen_softmax(program.body, round_weights))
+    # Tasks that share an operand, as the rows of one head share its keys, run together.
+    grid = sorted(program.grid, key=lambda axis: "_block" in axis.name)
+    return dataclasses.replace(program, grid=tuple(grid), body=without_dead_assignments(body))

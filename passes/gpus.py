@@ -26,6 +26,7 @@ class Gpu:
     registers_per_core: int = 1 << 16
     registers_per_thread: int = 255
     tensor_cores: str | None = "mma"  # "mma", "wgmma", "tcgen05" or "mfma"
+    has_tf32: bool = True
     has_tma: bool = False
     has_fp8: bool = False  # tensor cores for OCP's e4m3
     has_mx: bool = False
@@ -72,12 +73,14 @@ def gpu_named(target: str) -> Gpu:
     if found := re.fullmatch(r"cuda:([0-9]{2,3})", target):
         if int(found[1]) < 80:
             old = {"shared_per_block": 49_152, "shared_per_core": 65_536, "warps_per_core": 32}
-            return dataclasses.replace(GPUS["cuda:86"], target=target, tensor_cores=None, **old)  # type: ignore[arg-type]
+            return dataclasses.replace(
+                GPUS["cuda:86"], target=target, tensor_cores=None, has_tf32=False, **old
+            )  # type: ignore[arg-type]
         relative = "cuda:100" if int(found[1]) // 10 == 10 else "cuda:89" if int(found[1]) > 89 else "cuda:86"
         return dataclasses.replace(GPUS[relative], target=target)
     if re.fullmatch(r"hip:gfx9[0-9a-f]{2}", target):
-        return dataclasses.replace(GPUS["hip:gfx942"], target=target)
+        return dataclasses.replace(GPUS["hip:gfx942"], target=target, has_tf32=False)
     if re.fullmatch(r"hip:gfx1[0-9a-f]{3}", target):
         narrow = {"warp_size": 32, "registers_per_thread": 256, "cores": 48, "tensor_cores": "mma"}
-        return dataclasses.replace(GPUS["hip:gfx942"], target=target, **narrow)  # type: ignore[arg-type]
+        return dataclasses.replace(GPUS["hip:gfx942"], target=target, has_tf32=False, **narrow)  # type: ignore[arg-type]
     raise ValueError(f'{target!r} is not a GPU target; they look like "cuda:90" and "hip:gfx942"')

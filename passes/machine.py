@@ -19,7 +19,7 @@ class Machine:
     gpu_target: str = ""  # such as "cuda:90"
     byte_dots: int = 0  # byte products that one CPU instruction adds up: 4, 2, or 0 for none
     bf16_dots: bool = False  # a CPU instruction multiplies pairs of bf16
-    batch_invariant: bool = False
+    tf32: bool = False  # float32 products may run on a GPU's tensor cores
 
     @property
     def gpu(self) -> Gpu:
@@ -45,10 +45,17 @@ class Machine:
         return 8192
 
 
-def gpu_machine(target: str, cores: int | None = None) -> Machine:
+def gpu_machine(target: str, cores: int | None = None, tf32: bool = False) -> Machine:
     gpu = gpu_named(target)
     return Machine(
-        True, cores or gpu.cores, 16, gpu.registers_per_thread, gpu.shared_per_block, 4 << 20, target
+        True,
+        cores or gpu.cores,
+        16,
+        gpu.registers_per_thread,
+        gpu.shared_per_block,
+        4 << 20,
+        target,
+        tf32=tf32 and gpu.has_tf32,
     )
 
 

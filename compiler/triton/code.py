@@ -25,7 +25,7 @@ _LEVELS = {
 }
 # An index this short is repeated wherever it is used; anything this long gets a name.
 _SHORT, _LONG = 16, 48
-_RESERVED = frozenset({*keyword.kwlist, *dir(builtins), "tl", "triton", "libdevice"})
+_RESERVED = frozenset({*keyword.kwlist, *dir(builtins), "tl", "triton", "libdevice", "torch"})
 
 INDENT = "    "
 
@@ -76,7 +76,7 @@ class Value:
 class Code:
     def __init__(self, names: Names, lane_order: Sequence[Lane]) -> None:
         self.names = names
-        self.rank = {lane: position for position, lane in enumerate(lane_order)}
+        self.rank: dict[Lane, float] = {lane: position for position, lane in enumerate(lane_order)}
         self.blocks = [Block(0, always_runs=True)]
         self.values: list[Value] = []
         self.literals: dict[tuple[str, DType], Value] = {}

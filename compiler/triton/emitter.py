@@ -2,86 +2,102 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from tilewright.ir import tile
 from tilewright.ir.dtypes import DType
-from tilewright.ir.expr import Apply, Expr, Tensor
-from tilewright.ir.index import nonnegative
+from tilewright.ir.expr import Apply, Const, Expr, Load, Tensor
+from tilewright.ir.index import Axis, Symbol, nonnegative
+from tilewright.ir.node import walk
 from tilewright.ir.ops import identity
 from tilewright.ir.tile import Dot, Fold, Lane, TileProgram, Var
-from tilewright.triton.code import Names, Value, type_name
-from tilewright.triton.expressions import STATUS, Expressions, index_type
+from tilewright.passes.tile_rewriting import assigned_in, variables_in
+from tilewright.triton.code import Names, Value
+from tilewright.triton.descriptors import Matrix, as_matrix_tile
+from tilewright.triton.expressions import Expressions, index_type
 from tilewright.triton.helpers import COMBINERS
 from tilewright.triton.operations import Operations
 from tilewright.triton.orientation import Matmul, find_matmuls, lane_order
+from tilewright.triton.settings import Settings
 
 TASK = "task"
 
-
-@dataclass(frozen=True)
-class Parameter:
-    name: str
-    dtype: DType
-    is_pointer: bool
-    hint: int = 0  # the typical value of a size
-
-    def __str__(self) -> str:
-        # With a type, a size is never narrowed, made unsigned or turned into a constant by its value.
-        return self.name if self.is_pointer else f"{self.name}: {type_name(self.dtype)}"
+# The tile form names a variable after its reduction, and Python has taken most of those names.
+_WORDS = {
+    "sum": "total",
+    "max": "highest",
+    "min": "lowest",
+    "any": "needed",
+    "key": "masked",
+    "expsum": "weighted",
+}
 
 
 @dataclass(frozen=True)
 class Function:
-    parameters: tuple[Parameter, ...]  # the program's tensors, then its symbols
+    parameters: dict[str, Tensor | Matrix | Symbol]  # only those that it uses
     lines: tuple[str, ...]
     helpers: frozenset[str]
-
-    @property
-    def can_fault(self) -> bool:
-        return "report" in self.helpers
+    flushes: bool
 
 
-def emit(program: TileProgram, *, is_part: bool, tf32: bool, taken: Iterable[str]) -> Function:
+def emit(program: TileProgram, settings: Settings, *, is_part: bool, taken: Iterable[str]) -> Function:
     """A part of a launch has its task as a parameter. `taken` are the names of the module."""
     if program.scratch:
         raise ValueError(f"{program.name} has scratch, which only a CPU program may have")
     matmuls = find_matmuls(program)
-    code = Operations(Names([*taken, TASK, STATUS]), lane_order(program, matmuls.values()))
-    emitter = _Emitter(code, matmuls, tf32)
-    parameters = emitter.parameters(program)
+    is_softmax = any(isinstance(node, Apply) and node.op == "exp2" for node in tile.nodes(program.body))
+    flushes = is_softmax and any(matmul.left.dtype.is_half for matmul in matmuls.values())
+    code = Operations(Names([*taken, TASK]), lane_order(program, matmuls.values()), flushes)
+    emitter = _Emitter(code, settings, program, matmuls)
     if is_part:
         task = code.name(TASK, DType.i32)
     else:
         code.names.taken.remove(TASK)
         task = code.make("tl.program_id(0)", [], DType.i32, (), hint=TASK, named=True)
-    emitter.grid(program, task)
+    emitter.grid(task)
     emitter.block(program.body)
-    return Function(parameters, tuple(code.lines()), frozenset(code.helpers))
+    lines = tuple(code.lines())
+    words = set(re.findall(r"\w+", " ".join(lines)))
+    parameters = {
+        name: node
+        for node, name in emitter.identifiers.items()
+        if isinstance(node, Tensor | Matrix | Symbol) and name in words
+    }
+    return Function(parameters, lines, frozenset(code.helpers), flushes)
 
 
 class _Emitter(Expressions):
-    def __init__(self, code: Operations, matmuls: dict[Dot, Matmul], tf32: bool) -> None:
-        super().__init__(code)
-        self.matmuls = matmuls
-        self.tf32 = tf32
+    def __init__(
+        self, code: Operations, settings: Settings, program: TileProgram, matmuls: dict[Dot, Matmul]
+    ) -> None:
+        super().__init__(code, settings)
+        self.program, self.matmuls = program, matmuls
+        self.assigned = assigned_in(program.body)
+        powers = (node for node in tile.nodes(program.body) if isinstance(node, Apply) and node.op == "exp2")
+        self.scores = {
+            x.args[0] for node in powers for x in node.args if isinstance(x, Apply) and x.op == "fma"
+        }
         self.identifiers: dict[Any, str] = {}
-
-    def parameters(self, program: TileProgram) -> tuple[Parameter, ...]:
-        parameters = []
+        self.partial: dict[tile.Assign, Var] = {}  # the folds that wait for the end of their loop
         for tensor in program.tensors:
             self.rebind(tensor)
-            parameters.append(Parameter(self.identifier(tensor), tensor.dtype, is_pointer=True))
         for symbol in program.symbols:
-            parameters.append(Parameter(self.identifier(symbol), index_type(symbol), False, symbol.hint))
-            self.bound[symbol] = self.code.name(self.identifier(symbol), index_type(symbol))
-        return tuple(parameters)
+            self.bound[symbol] = code.name(self.identifier(symbol), index_type(symbol))
 
     def identifier(self, node: Any) -> str:
         if node not in self.identifiers:
-            self.identifiers[node] = self.code.names.claim(node.name + "_ptr" * isinstance(node, Tensor))
+            match node:
+                case Tensor(name):
+                    hint = f"{name}_ptr"
+                case Matrix(tensor):
+                    hint = f"{tensor.name}_tiles"
+                case _:
+                    hint = re.sub(r"^[a-z]+(?=\d*$)", lambda word: _WORDS.get(word[0], word[0]), node.name)
+            self.identifiers[node] = self.code.names.claim(hint)
         return self.identifiers[node]
 
     def rebind(self, node: Tensor | Var) -> None:
@@ -91,32 +107,101 @@ class _Emitter(Expressions):
         else:
             self.bound[node] = self.code.name(self.identifier(node), node.dtype, self.code.dims(node.lanes))
 
-    def grid(self, program: TileProgram, task: Value) -> None:
-        self.bound.update({axis: self.code.full(0, DType.i32) for axis in program.grid})
-        moving = [axis for axis in program.grid if axis.extent not in (0, 1)]
+    def grid(self, task: Value) -> None:
+        self.bound.update({axis: self.code.full(0, DType.i32) for axis in self.program.grid})
+        moving = [axis for axis in self.program.grid if axis.extent not in (0, 1)]
+        positions: dict[Axis, Value] = {}
+        if self.settings.group > 1 and self.matmuls and len(moving) > 1:
+            *moving, rows, columns = moving
+            within, count = task, self.value(rows.extent * columns.extent)
+            if moving:
+                within, task = (self.arithmetic(task, sign, count, 0) for sign in ("%", "//"))
+            positions[rows], positions[columns] = self.grouped(within, rows, columns)
         for axis in reversed(moving):
-            position = task
+            positions[axis] = task
             if axis is not moving[0]:
                 extent = self.value(axis.extent)
-                position, task = (self.arithmetic(task, sign, extent, 0) for sign in ("%", "//"))
+                positions[axis], task = (self.arithmetic(task, sign, extent, 0) for sign in ("%", "//"))
+        for axis, position in positions.items():
             position.hint, position.named, position.cheap = axis.name, True, False
             self.bound[axis] = position
+
+    def grouped(self, task: Value, rows: Axis, columns: Axis) -> tuple[Value, Value]:
+        """Tasks go down a few rows of blocks before they go across, so that those that run together share L2."""
+        step, group = self.arithmetic, self.settings.group
+        if nonnegative(group - rows.extent):
+            return step(task, "%", self.value(rows.extent), 0), step(task, "//", self.value(rows.extent), 0)
+        span, height = self.value(group * columns.extent), self.value(group)
+        first, inside = step(step(task, "//", span, 0), "*", height, 0), step(task, "%", span, 0)
+        first.hint = "first_row"
+        if rows.extent % group != 0:
+            height = self.code.apply(
+                "min", step(self.value(rows.extent), "-", first, 0), group, hint="height"
+            )
+        return step(first, "+", step(inside, "%", height, 0), 0), step(inside, "//", height, 0)
 
     def block(self, body: Iterable[tile.Statement]) -> None:
         for statement in body:
             self.done.clear()
             match statement:
+                case tile.Assign() if statement in self.partial:
+                    self.accumulate(self.partial[statement], statement.value)
                 case tile.Assign(var, value):
                     self.assign(var, value)
                 case tile.Store():
                     self.store(statement)
-                case tile.For() | tile.If():
+                case tile.For():
+                    self.loop(statement)
+                case tile.If():
                     self.nested(statement)
+
+    def loop(self, loop: tile.For) -> None:
+        """A fold across threads is slow. So each position keeps a result of its own, and they meet after the loop."""
+        inner = list(tile.statements(loop.body))
+        waiting: dict[tile.Assign, Any] = {
+            s: s.value for s in inner if isinstance(s, tile.Assign) and self.can_wait(s, inner)
+        }
+        for statement, fold in waiting.items():
+            var = statement.var
+            parts = Var(f"{self.identifier(var)}_parts", var.dtype, (*var.lanes, *fold.lanes))
+            self.partial[statement] = parts
+            self.assign(parts, Const(identity(_op_of(fold), var.dtype), var.dtype))
+        self.nested(loop)
+        for statement, fold in waiting.items():
+            op, start = _op_of(fold), self.bound[statement.var]
+            folded = self.code.fold(op, self.bound[self.partial.pop(statement)], self.code.dims(fold.lanes))
+            is_idle = self.code.constants.get(start) == identity(op, fold.dtype)
+            self.set(statement.var, folded if is_idle else self.code.apply(op, start, folded))
+
+    def can_wait(self, statement: tile.Assign, others: Sequence[tile.Statement]) -> bool:
+        var, fold = statement.var, statement.value
+        if not isinstance(fold, Fold | Dot) or fold in self.matmuls or not self.code.dims(fold.lanes):
+            return False
+        terms = (fold.value,) if isinstance(fold, Fold) else (fold.left, fold.right)
+        elsewhere = (node for other in others if other is not statement for node in tile.operands(other))
+        is_new = var in self.bound and statement not in self.partial
+        return is_new and fold.start is var and var not in variables_in(*terms, *elsewhere)
+
+    def accumulate(self, parts: Var, fold: Any) -> None:
+        code, op = self.code, _op_of(fold)
+        if isinstance(fold, Fold):
+            term = self.padded(fold.value, fold.lanes, identity(op, fold.dtype))
+            self.set(parts, code.apply(op, self.bound[parts], term))
+            return
+        left, right = (self.padded(operand, fold.lanes, 0) for operand in (fold.left, fold.right))
+        if fold.dtype.is_float:
+            self.set(parts, code.apply("fma", left, right, self.bound[parts]))
+        else:
+            self.set(parts, code.apply("add", self.bound[parts], code.apply("mul", left, right)))
 
     def nested(self, statement: tile.For | tile.If) -> None:
         inner = list(tile.statements(statement.body))
         written = [write.tensor for s in inner if isinstance(s, tile.Store) for write in s.writes]
-        assigned = [s.var for s in inner if isinstance(s, tile.Assign) and s.var in self.bound]
+        targets = (self.partial.get(s, s.var) for s in inner if isinstance(s, tile.Assign))
+        assigned = [var for var in dict.fromkeys(targets) if var in self.bound]
+        for var in assigned:
+            if self.bound[var] in self.code.constants:
+                self.set(var, self.bound[var])
         changed: list[Tensor | Var] = [*written, *assigned]
         # Loads may leave the block, so the barrier that they need comes before it.
         self.synchronise(
@@ -146,6 +231,12 @@ class _Emitter(Expressions):
             self.rebind(node)
 
     def assign(self, var: Var, node: Expr) -> None:
+        if isinstance(node, Const) and var not in self.bound:
+            self.bound[var] = self.value(node)  # it gets a line if a loop or a branch changes it
+            return
+        if isinstance(node, Load) and self.assigned.count(var) == 1:
+            self.loaded[var] = node
+            self.identifiers[var] = self.code.names.claim(node.tensor.name)
         if isinstance(node, Fold):
             value = self.fold(node.op, node.lanes, node.value, node.start)
         elif not isinstance(node, Dot):
@@ -156,6 +247,11 @@ class _Emitter(Expressions):
             value = self.fold(
                 "add", node.lanes, Apply("mul", (node.left, node.right), node.dtype), node.start
             )
+        if var.name.startswith("shared") and var not in self.identifiers:
+            self.identifiers[var] = self.code.names.claim(value.hint)
+        self.set(var, value)
+
+    def set(self, var: Var, value: Value) -> None:
         self.code.statement(
             f"{self.identifier(var)} = {{}}", [self.code.tile(value, self.code.dims(var.lanes))]
         )
@@ -163,30 +259,52 @@ class _Emitter(Expressions):
 
     def fold(self, op: str, lanes: Sequence[Lane], node: Expr, start: Expr) -> Value:
         code, neutral = self.code, identity(op, node.dtype)
-        folded, first = code.fold(op, self.padded(node, lanes, neutral), code.dims(lanes)), self.value(start)
+        # Keeping NaN in a maximum takes AMD three instructions. A score that is NaN shows in its weight anyway.
+        drops_nan = self.settings.gpu.is_amd and node in self.scores and len(self.program.written) == 1
+        folded = code.fold(op, self.padded(node, lanes, neutral), code.dims(lanes), drops_nan)
+        first, is_square = (
+            self.value(start),
+            isinstance(node, Apply) and node.args == node.args[:1] * 2 and node.op == "mul",
+        )
         # Adding 0.0 is not idle: it makes the sum of negative zeros positive.
-        is_idle = code.constants.get(first) == neutral and not (op == "add" and node.dtype.is_float)
+        is_idle = code.constants.get(first) == neutral and (
+            op != "add" or is_square or not node.dtype.is_float
+        )
         return folded if is_idle else code.apply(op, first, folded)
 
     def matmul(self, matmul: Matmul, dot: Dot) -> Value:
         code, sides = self.code, (matmul.row, matmul.column)
         operands = [
-            self.oriented(self.padded(matmul.left, dot.lanes, 0), (matmul.row, matmul.inner)),
-            self.oriented(self.padded(matmul.right, dot.lanes, 0), (matmul.inner, matmul.column)),
+            self.oriented(self.operand(matmul.left, matmul, dot), (matmul.row, matmul.inner)),
+            self.oriented(self.operand(matmul.right, matmul, dot), (matmul.inner, matmul.column)),
         ]
         start = self.value(dot.start)
         accumulates = set(start.lanes) <= set(sides)
         if accumulates and code.constants.get(start) != 0:
             operands.append(self.oriented(code.tile(start, code.dims(sides)), sides))
         arguments = ["{}"] * len(operands)
-        if matmul.left.dtype is DType.f32 and not self.tf32:
-            arguments.append('input_precision="ieee"')
+        if matmul.left.dtype is DType.f32:
+            arguments.append(f'input_precision="{"tf32" if self.settings.tf32 else "ieee"}"')
         if dot.dtype is DType.i32:
             arguments.append("out_dtype=tl.int32")
         text = f"tl.dot({', '.join(arguments)})"
         result = code.make(text, [(operand, 0) for operand in operands], dot.dtype, sides, hint="product")
         result = self.oriented(result, code.dims(sides))
         return result if accumulates else code.apply("add", start, result)
+
+    def operand(self, node: Expr, matmul: Matmul, dot: Dot) -> Value:
+        code = self.code
+        streams = (
+            self.settings.tma
+            and len(code.blocks) > 1
+            and dot.lanes == (matmul.inner,)
+            and self.program.written.isdisjoint(walk(node))
+        )
+        if not (streams and isinstance(node, Load) and (found := as_matrix_tile(node, matmul.inner))):
+            return self.padded(node, dot.lanes, 0)
+        corner = [(code.cast(self.value(index), DType.i32), 0) for index in found.corner]
+        text, hint = f"{self.identifier(found.matrix)}.load([{{}}, {{}}])", found.matrix.tensor.name
+        return code.make(text, corner, node.dtype, found.lanes, touches_memory=True, named=True, hint=hint)
 
     def oriented(self, matrix: Value, lanes: tuple[Lane, ...]) -> Value:
         matrix = self.code.tile(matrix, self.code.dims(lanes)) if len(matrix.lanes) < 2 else matrix
@@ -229,3 +347,7 @@ class _Emitter(Expressions):
             f"{code.helper('atomic_update')}({{}}, {{}}, {{}}, {{}}, {code.helper(COMBINERS[op])}, {types})"
         )
         code.statement(text, [self.bound[tensor], pointers, code.tile(value), pending])
+
+
+def _op_of(fold: Fold | Dot) -> str:
+    return fold.op if isinstance(fold, Fold) else "add"

@@ -2,86 +2,102 @@
 
 from __future__ import annotations
 
-import textwrap
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from tilewright.cache import Cache
-from tilewright.ir.errors import error_for
 from tilewright.ir.index import Symbol
-from tilewright.passes.canonical import Operand
-from tilewright.passes.machine import GPU
+from tilewright.passes.gpu_tiles import LAUNCH_KNOBS
+from tilewright.passes.machine import GPU, gpu_machine
 from tilewright.passes.plan import Launch
 from tilewright.runtime.engine import Runner
 from tilewright.triton.launcher import Launcher
+from tilewright.triton.naming import Naming, comment
+from tilewright.triton.settings import Settings
 
 
 class TritonEngine:
-    joins_launches = False
-    machine = GPU
+    """Tensors on a GPU get code for that GPU, whatever the target. Its precision is torch's when it is made."""
 
-    def __init__(self, device: torch.device, interpret: bool) -> None:
+    joins_launches = False
+
+    def __init__(self, device: torch.device, target: str | None = None, interpret: bool = False) -> None:
         self.device, self.interpret = device, interpret
         self.runs_here = interpret != (device.type == "cuda")
-        hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else "no GPU"
-        self.identity = f"triton {interpret=} {hardware} {torch.version.cuda} {torch.version.hip}"
+        hardware, cores = "no GPU", None
+        if device.type == "cuda":
+            card = torch.cuda.get_device_properties(device)
+            amd = f"hip:{card.gcnArchName.partition(':')[0]}" if torch.version.hip else None
+            hardware, cores, target = (
+                card.name,
+                card.multi_processor_count,
+                amd or f"cuda:{card.major}{card.minor}",
+            )
+        elif ":" not in (target or ""):
+            target = "hip:gfx942" if target == "hip" else GPU.gpu_target
+        assert target is not None
+        # These follow `set_float32_matmul_precision`, whose getter raises once the flags are set directly.
+        backends: Any = torch.backends
+        self.machine = gpu_machine(target, cores, tf32=backends.cuda.matmul.fp32_precision == "tf32")
+        self._tf32_convolutions = backends.cudnn.conv.fp32_precision == "tf32"
+        toolkit = torch.version.hip or torch.version.cuda
+        self.identity = f"triton {target} {interpret=} tf32={self.machine.tf32} {hardware} {toolkit}"
+        self._naming = Naming()
         self._launchers: dict[tuple[Any, ...], Launcher] = {}
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_launchers": {}}
+
     def launcher(self, launch: Launch) -> Launcher:
-        """Repeated layers share one, whose comment names the ops of the first."""
+        """Repeated layers share one, which has the names of the first."""
         programs = tuple(part.program for part in launch.parts)
-        warps, stages = (max(part.schedule[knob] for part in launch.parts) for knob in ("warps", "stages"))
-        if (key := (programs, warps, stages)) not in self._launchers:
-            ops = dict.fromkeys(origin.op for part in launch.parts for origin in part.origins)
-            comment, cache = textwrap.fill(f"Fuses {', '.join(ops)}", 100), Cache()
+        knobs = {knob: max(part.schedule.get(knob, 0) for part in launch.parts) for knob in LAUNCH_KNOBS}
+        convolves = any("convolution" in origin.op for part in launch.parts for origin in part.origins)
+        settings = Settings(
+            self.machine.gpu, self.machine.tf32 and (self._tf32_convolutions or not convolves), **knobs
+        )
+        tensor_names = [self._naming.tensors(part) for part in launch.parts]
+        if (key := (programs, settings)) not in self._launchers:
+            index = None if self.device.type != "cuda" or self.interpret else self.device.index or 0
             self._launchers[key] = Launcher(
-                programs[0].name,
+                self._naming.kernel(launch),
                 programs,
-                comment,
-                warps=warps,
-                stages=stages,
-                interpret=self.interpret,
-                folder=cache.folder,
+                settings,
+                comment=comment(launch),
+                tensor_names=tensor_names,
+                device=index,
+                folder=Cache().folder,
             )
-            cache.note_written(len(self._launchers[key].source))
         return self._launchers[key]
 
     def source(self, launch: Launch) -> str:
         return self.launcher(launch).source
 
+    def compile(self, launch: Launch) -> Any:
+        """Triton's compiled kernel for this engine's GPU, which need not be there."""
+        return self.launcher(launch).compile()
+
     def load(self, launches: Sequence[Launch], external: Sequence[str], symbols: Sequence[Symbol]) -> Runner:
         (launch,) = launches
         launcher = self.launcher(launch)
+        Cache().note_written(len(launcher.source))
+        if not self.interpret:
+            launcher.compile()  # so that a fault shows now, while the graph can still fall back to eager
         place = {name: number for number, name in enumerate(external)}
-        wiring = [
-            ([(place[x.memory.name], x) for x in part.operands], [symbols.index(size) for size in part.sizes])
+        operands = [
+            (place[x.memory.name], x.start * x.memory.dtype.size)
             for part in launch.parts
+            for x in part.operands
         ]
-        unused_status = torch.zeros(1, dtype=torch.int32, device=self.device)
+        numbers = [symbols.index(size) for part in launch.parts for size in part.sizes]
 
         def run(tensors: Sequence[torch.Tensor], sizes: tuple[int, ...]) -> None:
-            arguments = [
-                (
-                    [_from_start(tensors[number], x) for number, x in operands],
-                    [sizes[number] for number in numbers],
-                )
-                for operands, numbers in wiring
-            ]
-            status = torch.zeros_like(unused_status) if launcher.can_fault else unused_status
-            launcher(arguments, status)
-            if launcher.can_fault and status.is_cuda:
-                # As in eager, a GPU reports the error later, so that no call waits for the device.
-                torch._assert_async(status == 0, "index out of range, or integer division by zero")
-            elif launcher.can_fault and status.item():
-                raise error_for(int(status.item()))
+            addresses = [tensors[number].data_ptr() + start for number, start in operands]
+            launcher(addresses, tuple([sizes[number] for number in numbers]))
 
         return run
 
     def allocate_weight(self, size: int, dtype: torch.dtype) -> torch.Tensor:
         return torch.empty(size, dtype=dtype, device=self.device)
-
-
-def _from_start(tensor: torch.Tensor, operand: Operand) -> torch.Tensor:
-    return tensor.as_strided((1,), (1,), tensor.storage_offset() + operand.start) if operand.start else tensor

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from tilewright.ir.dtypes import DType
+from tilewright.ir.dtypes import DType, Scalar
 from tilewright.ir.errors import BAD_INDEX, ZERO_DIVISOR
 from tilewright.ir.expr import (
     TRUE,
@@ -16,8 +16,11 @@ from tilewright.ir.expr import (
     Indirect,
     Load,
     NonNegative,
+    Scan,
     Tensor,
+    as_index,
     at_least,
+    const,
 )
 from tilewright.ir.index import (
     Axis,
@@ -29,17 +32,23 @@ from tilewright.ir.index import (
     Polynomial,
     Term,
     bounds,
+    ceil_div,
     nonnegative,
     product,
     terms,
     total,
+    within,
 )
-from tilewright.ir.node import free_axes, walk
-from tilewright.ir.tile import Lane
-from tilewright.triton.code import Value
-from tilewright.triton.operations import Operations, fits_i32
+from tilewright.ir.node import free_axes, rewriter, walk
+from tilewright.ir.ops import FOLDS
+from tilewright.ir.tile import Lane, Var, lanes_of
+from tilewright.passes.gpu_dots import as_plain_load
+from tilewright.passes.gpu_loops import uncut
+from tilewright.triton.code import ATOM, Value, shape
+from tilewright.triton.operations import Operations, exact_inverse, fits_i32
+from tilewright.triton.settings import Settings
 
-STATUS = "status_ptr"
+FAULTS = {BAD_INDEX: "index out of range", ZERO_DIVISOR: "integer division by zero"}
 
 
 def index_type(index: Idx) -> DType:
@@ -49,12 +58,12 @@ def index_type(index: Idx) -> DType:
 class Expressions:
     """An index is 32 bits wide until its bounds no longer prove that it fits."""
 
-    def __init__(self, code: Operations) -> None:
-        self.code = code
+    def __init__(self, code: Operations, settings: Settings) -> None:
+        self.code, self.settings = code, settings
         self.bound: dict[Any, Value] = {}  # tensors, symbols, variables and the axes of loops
         self.done: dict[Any, Value] = {}  # for the current statement
         self.unsynced: set[Tensor] = set()  # written since the last barrier
-        self.status = code.name(STATUS, None)
+        self.loaded: dict[Var, Load] = {}  # the variables that only ever hold one load
 
     def value(self, root: Any) -> Value:
         if isinstance(root, int):
@@ -83,9 +92,11 @@ class Expressions:
                 return code.call(function, [one, other], _wider(one, other), hint="limit")
             case Indirect(value, size):
                 position = self.value(value)
+                if _is_clamped(value, size):
+                    return code.cast(position, index_type(node))
                 inside = code.apply("and", code.apply("le", 0, position), self.compare(position, "<", size))
                 inside.hint = "in_range"
-                self.report(code.apply("not", inside), node, BAD_INDEX)
+                self.require(inside, node, BAD_INDEX)
                 return code.cast(code.apply("where", inside, position, 0, hint="position"), index_type(node))
             case Const(number, dtype):
                 return code.constant(number, dtype)
@@ -93,14 +104,64 @@ class Expressions:
                 return code.cast(self.value(index), DType.i64)
             case NonNegative(index):
                 above = total(product(term) * factor for term, factor in terms(index) if factor > 0)
-                if isinstance(above, int):
-                    return self.compare(self.value(above - index), "<=", above)
-                return self.compare(self.value(above), ">=", above - index)
-            case Load(tensor, (offset,), guard):
-                return self.load(tensor, *self.access(tensor, offset, guard, node.free))
+                below = above - index
+                # Triton sees that a mask is the same for a whole vector only in `lane < limit` and `lane >= limit`.
+                if isinstance(above, int) or (lanes_of(below) and not lanes_of(above)):
+                    return self.compare(self.value(below), "<", above + 1)
+                return self.compare(self.value(above), ">=", below)
+            case Load():
+                return self.loaded_once(node, 0)
+            case Scan(kind, Lane() as lane, value):
+                return code.scan(
+                    FOLDS[kind], code.tile(self.value(value), code.dims(node.free, [lane])), lane
+                )
             case Apply():
-                return self.apply(node)
+                return self.shortcut(node) or self.apply(node)
         raise TypeError(f"a {type(node).__name__} has no value here")
+
+    def shortcut(self, node: Apply) -> Value | None:
+        """One instruction for several nodes."""
+        code = self.code
+        match node:
+            case Apply("where", (guard, Load() as load, Const(fill))) if load.guard is guard:
+                return self.loaded_once(load, fill) if repr(fill) != "-0.0" else None
+            case Apply("div", (Const(1), Apply("sqrt", (square,))), DType.f32):
+                return code.call("tl.rsqrt", [code.tile(self.value(square))], node.dtype)
+            case Apply(
+                "cast", (Apply("add" | "sub" | "mul" | "div" as op, (left, right), DType.f32),), half
+            ) if half.is_half:
+                return self.in_half(op, left, right, half)
+        return None
+
+    def in_half(self, op: str, left: Expr, right: Expr, half: DType) -> Value | None:
+        """An op on 16-bit values that rounds once gives what rounding its float32 result does."""
+        code = self.code
+        if op == "div" and isinstance(right, Const) and (inverse := exact_inverse(right.value)):
+            op, right = "mul", const(inverse, DType.f32)
+        if op == "div":
+            # Its error of two units in the last place of a float32 is far below the rounding that follows.
+            ratio = code.infix(self.value(left), "/", code.tile(self.value(right)), DType.f32, hint="ratio")
+            return code.cast(ratio, half)
+        narrow = [_exactly_in(half, x) for x in (left, right)]
+        if None in narrow or (self.settings.gpu.is_amd and half is DType.bf16):
+            return None
+        return code.apply(op, *map(self.value, narrow))
+
+    def loaded_once(self, load: Load, fill: Scalar) -> Value:
+        """Where runs of positions share an element, as the codes in a packed word do, the load has one for each."""
+        code, (offset,) = self.code, load.indices
+        if not (found := _shared_runs(load)):
+            return self.load(load.tensor, *self.access(load.tensor, offset, load.guard, load.free), fill)
+        lane, run = found
+        coarse = Lane(f"{lane.name}_by_{run}", ceil_div(lane.extent, run), lane.width // run, False)
+        code.rank.setdefault(coarse, code.rank[lane] - run / (2 * lane.width))
+        moved = rewriter(replace={node: coarse // (node.right // run) for node in _divisions(offset, lane)})
+        few = self.loaded_once(Load(load.tensor, (moved(offset),), load.guard), fill)
+        lanes = code.dims(load.free)
+        spread = ", ".join(":, None" if other is coarse else ":" for other in few.lanes)
+        widths = [width for x in few.lanes for width in ((x.width, run) if x is coarse else (x.width,))]
+        text = f"tl.reshape(tl.broadcast_to({{}}[{spread}], {tuple(widths)}), {shape(lanes)})"
+        return code.make(text, [(few, ATOM)], few.dtype, lanes, hint=f"{few.hint}_spread", named=True)
 
     def apply(self, node: Apply) -> Value:
         code, args = self.code, [self.value(arg) for arg in node.args]
@@ -109,7 +170,7 @@ class Expressions:
         if node.op == "after":
             return args[0]
         if node.op in ("quot", "rem") and node.dtype.is_integer and not code.constants.get(args[1]):
-            self.report(code.apply("eq", args[1], 0), node, ZERO_DIVISOR)
+            self.require(code.apply("ne", args[1], 0), node, ZERO_DIVISOR)
         return code.apply(node.op, *args)
 
     def compare(self, left: Value, sign: str, right: Idx, hint: str = "mask") -> Value:
@@ -167,9 +228,7 @@ class Expressions:
         """A mask for each lane that may have invalid positions."""
         masks = []
         for lane in sorted((axis for axis in axes if isinstance(axis, Lane)), key=self.code.rank.__getitem__):
-            extent = lane.extent
-            if isinstance(extent, Min) and lane.width in (extent.left, extent.right):
-                extent = extent.right if extent.left == lane.width else extent.left
+            extent = uncut(lane)
             if not nonnegative(extent - lane.width):
                 masks.append(self.compare(self.value(lane), "<", extent, f"{lane.name}_mask"))
                 masks[-1].named = True
@@ -181,11 +240,11 @@ class Expressions:
             result = mask if result is None else self.code.apply("and", result, mask, hint="mask")
         return result
 
-    def report(self, failed: Value, node: Any, status: int) -> None:
-        mask = self.all_of([*self.validity(node.free), failed])
-        assert mask is not None
-        text = f"{self.code.helper('report')}({{}}, {{}}, {status})"
-        self.code.pointwise(text, [self.status, mask], None, touches_memory=True, is_statement=True)
+    def require(self, holds: Value, node: Any, fault: int) -> None:
+        mask = self.all_of(self.validity(node.free))
+        text = f'tl.device_assert({{}}, "{FAULTS[fault]}"{", mask={}" if mask else ""})'
+        args = [self.code.tile(holds), *([mask] if mask else [])]
+        self.code.pointwise(text, args, None, touches_memory=True, is_statement=True)
 
     def access(
         self, tensor: Tensor, offset: Idx, guard: Expr, axes: Iterable[Axis]
@@ -207,11 +266,12 @@ class Expressions:
             self.code.statement("tl.debug_barrier()")
             self.unsynced.clear()
 
-    def load(self, tensor: Tensor, pointers: Value, mask: Value | None) -> Value:
+    def load(self, tensor: Tensor, pointers: Value, mask: Value | None, fill: Scalar = 0) -> Value:
         self.synchronise([tensor])
-        text, args = (
-            ("tl.load({}, mask={}, other=0)", [pointers, mask]) if mask else ("tl.load({})", [pointers])
-        )
+        text, args = "tl.load({})", [pointers]
+        if mask:
+            other = self.code.constant(fill, tensor.dtype.compute) if fill else self.value(0)
+            text, args = "tl.load({}, mask={}, other={})", [pointers, mask, other]
         return self.code.pointwise(
             text, args, tensor.dtype, touches_memory=True, hint=tensor.name, named=True
         )
@@ -221,7 +281,8 @@ class Expressions:
         code, value, source = self.code, self.value(node), node
         while isinstance(source, Apply) and source.op == "cast":
             source = source.args[0]
-        zeroed = free_axes(source) if isinstance(source, Load) and fill == 0 else ()
+        load = self.loaded.get(source) if isinstance(source, Var) else as_plain_load(source)
+        zeroed = load.free if load and fill == 0 and not _shared_runs(load) else ()
         mask = self.all_of(self.validity(lane for lane in lanes if lane not in zeroed))
         if mask is not None:
             value = code.apply("where", mask, value, fill, hint="padded")
@@ -234,3 +295,36 @@ def _wider(one: Value, other: Value) -> DType:
 
 def _is_arithmetic(node: Any) -> bool:
     return not isinstance(node, Indirect | Axis)
+
+
+def _is_clamped(value: Expr, size: Idx) -> bool:
+    match value:
+        case Apply("min", (Apply("max", (_, low)), high)):
+            ends = [as_index(low), as_index(high)]
+            return all(end is not None and within(end, size) for end in ends)
+    return False
+
+
+def _exactly_in(half: DType, value: Expr) -> Expr | None:
+    match value:
+        case Apply("cast", (source,)) if source.dtype is half:
+            return source
+        case Const(number) if half.convert(number) == number:
+            return const(number, half)
+    return None
+
+
+def _divisions(offset: Idx, lane: Lane) -> list[Any]:
+    return [node for node in walk(offset) if isinstance(node, Div) and node.left is lane]
+
+
+def _shared_runs(load: Load) -> tuple[Lane, int] | None:
+    """A lane that the load only divides by powers of two, and the least of them."""
+    (offset,) = load.indices
+    for lane in lanes_of(offset):
+        divisions = _divisions(offset, lane)
+        if divisions and all(isinstance(x.right, int) and lane.width % x.right == 0 for x in divisions):
+            rest = rewriter(replace=dict.fromkeys(divisions, 0))(offset)
+            if lane not in free_axes(rest, load.guard):
+                return lane, min(division.right for division in divisions)
+    return None

@@ -17,10 +17,6 @@ def maximum(a, b):
 def minimum(a, b):
     return tl.minimum(a, b, propagate_nan=tl.PropagateNan.ALL)
 """,
-    "report": """
-def report(status_ptr, failed, code):
-    tl.store(status_ptr + tl.full(failed.shape, 0, tl.int32), code, mask=failed)
-""",
     "atomic_update": """
 def atomic_update(base, ptrs, value, pending, combine: tl.constexpr, bits: tl.constexpr, word: tl.constexpr):
     # Compare-and-swap takes whole words and no mask. So an element changes its part of the word around it,

@@ -13,29 +13,36 @@ from typing import Any
 from unittest import mock
 
 import numpy as np
-import torch
 import triton.language as tl
 from triton.runtime.errors import InterpreterError
 from triton.runtime.interpreter import GridExecutor, TensorHandle, interpreter_builder, interpreter_semantic
 
+from tilewright.ir.errors import error_for
 from tilewright.ir.evaluator import OutOfBoundsError
-from tilewright.triton.emitter import Parameter
-from tilewright.triton.module import Module
+from tilewright.triton.expressions import FAULTS
+from tilewright.triton.module import Module, Parameter
+from tilewright.triton.repairs import Libdevice, as_tile, builder_repairs
+
+Spans = Sequence[tuple[int, int]]  # the first address of each tensor, and the one after its last
 
 _WORD = 4  # compare-and-swap takes the whole word around a narrower element
+
+
+class _Stop(Exception):
+    """Carries an error of the program's own through the interpreter."""
 
 
 class Interpreter:
     def __init__(self, module: Module, filename: str) -> None:
         # Blank lines stay in their place, so that a traceback fits the file.
         functions = re.sub(r"^(import |from |@triton).*", "", module.source, flags=re.MULTILINE)
-        scope: dict[str, Any] = {"tl": _Language(), "libdevice": _Libdevice(), "range": _Language.range}
+        scope: dict[str, Any] = {"tl": _Language(), "libdevice": Libdevice(), "range": _Language.range}
         exec(compile(functions, filename, "exec"), scope)
         self.kernel = scope[module.kernel]
         self.parameters = module.parameters
 
-    def run(self, tasks: int, values: Sequence[Any], memory: Sequence[torch.Tensor]) -> None:
-        """Raises `OutOfBoundsError` at an access outside all of the flat tensors in `memory`."""
+    def run(self, tasks: int, values: Sequence[Any], spans: Spans) -> None:
+        """Takes the arguments that a GPU's launcher does. Raises `OutOfBoundsError` at an access outside `spans`."""
 
         @functools.cache
         def arguments() -> list[Any]:
@@ -44,27 +51,26 @@ class Interpreter:
         def task() -> None:
             self.kernel(*arguments())
 
-        with mock.patch.dict(vars(interpreter_builder), _repairs(memory)), np.errstate(all="ignore"):
+        replaced = builder_repairs() | _checked_accesses(spans)
+        with mock.patch.dict(vars(interpreter_builder), replaced), np.errstate(all="ignore"):
             try:
                 GridExecutor(task, [], (tasks,))()
             except InterpreterError as error:
-                if isinstance(error.__cause__, OutOfBoundsError):
-                    raise error.__cause__ from None
+                if isinstance(error.__cause__, _Stop):
+                    raise error.__cause__.args[0] from None
                 raise
 
 
 def _argument(parameter: Parameter, value: Any) -> Any:
     name = parameter.dtype.torch_name
     dtype = tl.int1 if name == "bool" else getattr(tl, name)
-    if not parameter.is_pointer:
+    if parameter.tensor is None:
         return tl.full((), value, dtype)
-    pointer = tl.pointer_type(dtype)
-    return tl.tensor(TensorHandle(np.array([value.data_ptr()], np.uint64), pointer), pointer)
-
-
-def _tile(data: Any, dtype: Any, shape: Sequence[int]) -> Any:
-    handle = TensorHandle(np.ascontiguousarray(data).reshape(shape or (1,)), dtype)
-    return tl.tensor(handle, tl.block_type(dtype, list(shape)) if shape else dtype)
+    address, kind = value.base.data_ptr() if parameter.matrix else value, tl.pointer_type(dtype)
+    pointer = tl.tensor(TensorHandle(np.array([address], np.uint64), kind), kind)
+    if parameter.matrix:
+        return tl.make_tensor_descriptor(pointer, value.shape, value.strides, value.block_shape)
+    return pointer
 
 
 class _Language:
@@ -83,8 +89,26 @@ class _Language:
     def reduce(tile: Any, axis: int | None, combine: Callable[[Any, Any], Any]) -> Any:
         data = tile.handle.data.reshape(-1) if axis is None else np.moveaxis(tile.handle.data, axis, 0)
         while len(data) > 1:
-            data = combine(*(_tile(half, tile.dtype, half.shape) for half in np.split(data, 2))).handle.data
-        return _tile(data, tile.dtype, data.shape[1:])
+            data = combine(*(as_tile(half, tile.dtype, half.shape) for half in np.split(data, 2))).handle.data
+        return as_tile(data, tile.dtype, data.shape[1:])
+
+    @staticmethod
+    def associative_scan(tile: Any, axis: int, combine: Callable[[Any, Any], Any]) -> Any:
+        data, reach = np.moveaxis(tile.handle.data, axis, 0).copy(), 1
+        while reach < len(data):
+            halves = (as_tile(x, tile.dtype, x.shape) for x in (np.roll(data, reach, 0), data))
+            data[reach:] = combine(*halves).handle.data[reach:]
+            reach *= 2
+        return as_tile(np.moveaxis(data, 0, axis), tile.dtype, tile.handle.data.shape)
+
+    @staticmethod
+    def device_assert(holds: Any, message: str, mask: Any = None) -> None:
+        checked = True if mask is None else mask.handle.data.astype(bool)
+        if (checked & ~holds.handle.data.astype(bool)).any():
+            raise _Stop(next(error_for(fault) for fault, text in FAULTS.items() if text == message))
+
+    def cumsum(self, tile: Any, axis: int) -> Any:
+        return self.associative_scan(tile, axis, lambda a, b: a + b)
 
     def sum(self, tile: Any, axis: int | None = None) -> Any:
         return self.reduce(tile, axis, lambda a, b: a + b)
@@ -96,49 +120,10 @@ class _Language:
         return self.reduce(tile, axis, tl.minimum)
 
 
-class _Libdevice:
-    """Each function is torch's or numpy's of the same name."""
-
-    def __getattr__(self, name: str) -> Callable[..., Any]:
-        def function(*args: Any) -> Any:
-            tiles = [interpreter_semantic.to_tensor(arg) for arg in args]
-            operands = [np.array(tile.handle.data) for tile in tiles]
-            if name == "fmod":  # torch's fmod fails on huge quotients
-                result = np.fmod(*operands)
-            else:
-                result = getattr(torch, "round" if name == "nearbyint" else name)(
-                    *map(torch.from_numpy, operands)
-                ).numpy()
-            return _tile(result, tiles[0].dtype, result.shape if any(tile.shape for tile in tiles) else ())
-
-        return function
-
-
-def _widen(handle: Any) -> Any:
-    if handle.dtype.scalar != tl.bfloat16:
-        return handle
-    return TensorHandle((handle.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
-
-
-def _repairs(memory: Sequence[torch.Tensor]) -> dict[str, Callable[..., Any]]:
-    """Replacements for methods of the interpreter's builder."""
+def _checked_accesses(spans: Spans) -> dict[str, Callable[..., Any]]:
     builder, original = interpreter_builder, type(interpreter_builder)
-    spans = sorted((t.data_ptr(), t.data_ptr() + t.nbytes) for t in memory)
-    starts = np.array([0, *(start for start, _ in spans)], np.uint64)
-    ends = np.maximum.accumulate(np.array([0, *(end for _, end in spans)], np.uint64))
-
-    def cast_impl(source: Any, target: Any) -> Any:
-        if target.scalar != tl.bfloat16:
-            return original.cast_impl(builder, _widen(source), target)
-        rounded = torch.from_numpy(source.data.astype(np.float32)).bfloat16()
-        return TensorHandle(rounded.view(torch.uint16).numpy(), tl.bfloat16)
-
-    def create_dot(left: Any, right: Any, *rest: Any) -> Any:
-        return original.create_dot(builder, _widen(left), _widen(right), *rest)
-
-    def create_splat(target: Any, scalar: Any) -> Any:
-        # The original gives the result of a comparison the type of its operands.
-        return TensorHandle(np.full(target.shape, scalar.data.reshape(())), target.scalar)
+    starts = np.array([0, *(start for start, _ in sorted(spans))], np.uint64)
+    ends = np.maximum.accumulate(np.array([0, *(end for _, end in sorted(spans))], np.uint64))
 
     def checked(method: str, pointers_at: int, mask_at: int | None) -> Callable[..., Any]:
         def access(*args: Any, **kwargs: Any) -> Any:
@@ -148,7 +133,7 @@ def _repairs(memory: Sequence[torch.Tensor]) -> dict[str, Callable[..., Any]]:
             else:
                 first = last = first[np.broadcast_to(args[mask_at].data, first.shape).astype(bool)]
             if (first >= ends[np.searchsorted(starts, last, side="right") - 1]).any():
-                raise OutOfBoundsError("a Triton kernel reaches outside its tensors")
+                raise _Stop(OutOfBoundsError("a Triton kernel reaches outside its tensors"))
             return getattr(original, method)(builder, *args, **kwargs)
 
         return access
@@ -159,5 +144,4 @@ def _repairs(memory: Sequence[torch.Tensor]) -> dict[str, Callable[..., Any]]:
         "create_atomic_rmw": (1, 3),
         "create_atomic_cas": (0, None),
     }
-    repairs = {method: checked(method, *places) for method, places in accesses.items()}
-    return repairs | {"cast_impl": cast_impl, "create_dot": create_dot, "create_splat": create_splat}
+    return {method: checked(method, *places) for method, places in accesses.items()}

@@ -1,140 +1,201 @@
-"""Launches tile programs as one Triton kernel, on a GPU or in Triton's interpreter."""
+"""Launches tile programs as one Triton kernel, on a GPU or in Triton's interpreter.
+
+The first call with some sizes and some alignment picks a variant of the kernel. Later ones only look it up.
+"""
 
 from __future__ import annotations
 
+import dataclasses
+import functools
 import hashlib
-import linecache
 import logging
+import math
+import operator
 import threading
-import types
-from collections.abc import Sequence
-from functools import cached_property
+from collections.abc import Callable, Sequence
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from tilewright.cache import write_atomically
-from tilewright.ir.index import evaluate
+from tilewright.ir.index import Symbol, bounds, evaluate
+from tilewright.ir.node import substitute
 from tilewright.ir.tile import TileProgram
-from tilewright.triton.module import emit_module
-
-Arguments = Sequence[tuple[Sequence[torch.Tensor], Sequence[int]]]
+from tilewright.runtime.engine import torch_dtype
+from tilewright.triton.descriptors import ALIGNMENT, Matrix
+from tilewright.triton.module import Module, emit_module, rewrite_program
+from tilewright.triton.offline import compile_module
+from tilewright.triton.settings import Settings
 
 # While it runs, Triton's interpreter patches the language that its compiler reads too.
 LANGUAGE_LOCK = threading.RLock()
 
 _MAX_TASKS = 2**31 - 1
+_NARROW = 2**30  # elements; it leaves room for a last block that overhangs
 
 
 class Launcher:
-    """The programs are independent parts of one launch. Its precision is torch's when it is made."""
+    """The programs are independent parts of one launch. With no `device`, it runs in the interpreter."""
 
     def __init__(
         self,
         name: str,
         programs: Sequence[TileProgram],
-        comment: str,
+        settings: Settings,
         *,
-        warps: int,
-        stages: int,
-        interpret: bool,
-        folder: Path,
+        comment: str = "",
+        tensor_names: Sequence[Sequence[str]] = (),
+        device: int | None = None,
+        folder: Path | None = None,
     ) -> None:
-        self.programs = tuple(programs)
-        self.warps, self.stages, self.interpret = warps, stages, interpret
-        # This follows `set_float32_matmul_precision`, whose getter raises once the flag is set directly.
-        tf32 = torch.backends.cuda.matmul.fp32_precision == "tf32"
-        self.module = emit_module(name, programs, comment, tf32=tf32)
-        self.source = self.module.source
-        self.can_fault = self.module.can_fault
-        digest = hashlib.sha256(self.source.encode()).hexdigest()[:16]
-        self.path = folder / f"{self.module.kernel}_{digest}.py"
-        _save(self.path, self.source)
-        self._types = [
-            getattr(torch, p.dtype.torch_name) if p.is_pointer else None for p in self.module.parameters
-        ]
+        self.programs, self.settings, self.device, self.folder = tuple(programs), settings, device, folder
+        self._emit = functools.partial(emit_module, name, comment=comment, tensor_names=tensor_names)
+        self._compiled: dict[tuple[str, tuple[bool, ...]], Any] = {}
+        self._prepared = lru_cache(maxsize=1 << 10)(self._prepare)
 
-    def __call__(self, arguments: Arguments, status: torch.Tensor) -> None:
-        """Takes the tensors and the sizes of each program. Only the data pointer of a tensor counts."""
-        values: list[Any] = []
-        starts = [0]
-        for number in self.module.order:
-            tensors, sizes = arguments[number]
-            values += (*tensors, *sizes)
-            starts.append(starts[-1] + _count_tasks(self.programs[number], sizes))
-        tasks = starts[-1]
+    @cached_property
+    def module(self) -> Module:
+        """The usual variant: its indices are 32 bits wide, and its descriptors need aligned tensors."""
+        return self._emit([_with_small_sizes(program) for program in self.programs], self.settings)
+
+    @cached_property
+    def general(self) -> Module:
+        """The variant for any sizes and addresses."""
+        return self._emit(self.programs, dataclasses.replace(self.settings, tma=0))
+
+    @property
+    def source(self) -> str:
+        return self.module.source
+
+    def compile(self) -> Any:
+        """The kernel that a call gets with aligned tensors, and with each symbol at its hint."""
+        module = self.module
+        values = {symbol: symbol.hint for symbol in module.symbols}
+        return self._compile(
+            module, tuple(evaluate(p.size, values) % ALIGNMENT == 0 for p in module.parameters)
+        )
+
+    def __call__(self, addresses: Sequence[int], sizes: tuple[int, ...]) -> None:
+        """Takes the tensors of all programs in turn, and their symbols."""
+        unaligned = functools.reduce(operator.or_, addresses) % ALIGNMENT
+        self._prepared(sizes, tuple([x % ALIGNMENT for x in addresses]) if unaligned else ())(addresses)
+
+    def _prepare(self, sizes: tuple[int, ...], unaligned: tuple[int, ...]) -> Callable[[Sequence[int]], None]:
+        def is_aligned(tensor: int | None) -> bool:
+            return tensor is None or not (unaligned and unaligned[tensor])
+
+        module = self.module
+        are_small = all(size <= s.bounds[1] for s, size in zip(module.symbols, sizes, strict=True))
+        if not (are_small and all(is_aligned(p.tensor) for p in module.parameters if p.matrix)):
+            module = self.general
+        values = dict(zip(module.symbols, sizes, strict=True))
+        tasks = evaluate(module.tasks, values)
         if tasks > _MAX_TASKS:
-            raise ValueError(f"{self.module.kernel} has {tasks} tasks; one launch takes {_MAX_TASKS}")
-        values += [starts[place] for place in self.module.passed_starts] + [status] * self.can_fault
-        if len(values) != len(self._types):
-            raise TypeError(f"{self.module.kernel} takes {len(self._types)} arguments, not {len(values)}")
-        if tasks and self.interpret:
+            raise ValueError(f"{module.kernel} has {tasks} tasks; one launch takes {_MAX_TASKS}")
+        if tasks == 0:
+            return lambda addresses: None
+        tensors = [(p.tensor, p.matrix) for p in module.parameters if p.tensor is not None]
+        pointers = [place for place, matrix in tensors if not matrix]
+        matrices = [
+            (place, _describer(matrix, evaluate(matrix.rows, values))) for place, matrix in tensors if matrix
+        ]
+        scalars = [evaluate(p.size, values) for p in module.parameters if p.tensor is None]
+        if self.device is None:
+            run = self._interpreting(module, tasks, [evaluate(size, values) for size in module.tensor_bytes])
+        else:
+            aligned = [is_aligned(place) for place, _ in tensors] + [x % ALIGNMENT == 0 for x in scalars]
+            run = _launching(self._compile(module, tuple(aligned)), tasks, self.device)
+
+        def launch(addresses: Sequence[int]) -> None:
+            described = [describe(addresses[place]) for place, describe in matrices]
+            run(addresses, *[addresses[place] for place in pointers], *described, *scalars)
+
+        return launch
+
+    def _compile(self, module: Module, aligned: tuple[bool, ...]) -> Any:
+        if (key := (module.source, aligned)) not in self._compiled:
             with LANGUAGE_LOCK:
-                self._interpreter.run(tasks, values, self._memory(arguments, status))
-        elif tasks:
-            self._launch(tasks, values)
+                self._compiled[key] = compile_module(module, self.settings.gpu, aligned, self._save(module))
+        return self._compiled[key]
 
-    def options(self, backend: str) -> dict[str, Any]:
-        # Fused multiply-adds would round `x * s - max(x * s)` to other than 0.
-        options = {"num_warps": self.warps, "num_stages": self.stages, "enable_fp_fusion": False}
-        return options | {"enable_reflect_ftz": False} if backend == "cuda" else options
-
-    @cached_property
-    def kernel(self) -> Any:
-        """The `triton.jit` function. It is made from the source in memory, so the file may be gone by now."""
-        name = str(self.path)
-        linecache.cache[name] = (len(self.source), None, self.source.splitlines(keepends=True), name)
-        module = types.ModuleType(self.path.stem)
-        exec(compile(self.source, name, "exec"), vars(module))
-        return getattr(module, self.module.kernel)
-
-    def _launch(self, tasks: int, values: list[Any]) -> None:
-        device = next(value.device for value in values if isinstance(value, torch.Tensor))
-        for place, dtype in enumerate(self._types):
-            if dtype is not None and values[place].dtype is not dtype:
-                values[place] = _Pointer(values[place].data_ptr(), dtype)
-        with torch.cuda.device(device):  # Triton takes the current device, and its current stream
-            self.kernel[(tasks,)](*values, **self.options("hip" if torch.version.hip else "cuda"))
-
-    @cached_property
-    def _interpreter(self) -> Any:
+    def _interpreting(self, module: Module, tasks: int, lengths: Sequence[int]) -> Callable[..., None]:
         from tilewright.triton.interpreter import Interpreter
 
-        return Interpreter(self.module, str(self.path))
+        interpreter = Interpreter(module, self._save(module))
 
-    def _memory(self, arguments: Arguments, status: torch.Tensor) -> list[torch.Tensor]:
-        """Flat views of all that the kernel may touch."""
-        from tilewright.ir.evaluator import flat_views
+        def run(addresses: Sequence[int], *arguments: Any) -> None:
+            spans = [(start, start + length) for start, length in zip(addresses, lengths, strict=True)]
+            with LANGUAGE_LOCK:
+                interpreter.run(tasks, arguments, spans)
 
-        pairs = zip(self.programs, arguments, strict=True)
-        return [status, *(view for program, given in pairs for view in flat_views(program, *given))]
+        return run
+
+    def _save(self, module: Module) -> str:
+        """Only people read the file, from tracebacks and profiles. So a folder that can't be written stops nothing."""
+        if self.folder is None:
+            return ""
+        path = self.folder / f"{module.kernel}_{hashlib.sha256(module.source.encode()).hexdigest()[:16]}.py"
+        try:
+            if not path.exists():
+                write_atomically(path, module.source.encode())
+        except OSError as error:
+            logging.getLogger("tilewright").info("could not write %s: %s", path, error)
+        return str(path)
 
 
+def _with_small_sizes(program: TileProgram) -> TileProgram:
+    """Symbols get upper bounds, as many times their hints as still lets every tensor be indexed in 32 bits."""
+    for factor in (1 << power for power in range(30, -1, -1) if program.symbols):
+        bounded = {
+            s: Symbol(
+                s.name, s.low, int(min(s.bounds[1], max(s.hint, s.bounds[0], 1) * factor, _NARROW)), s.hint
+            )
+            for s in program.symbols
+            if -math.inf < s.bounds[0] <= _NARROW
+        }
+        if all(bounds(substitute(tensor.span, bounded))[1] <= _NARROW for tensor in program.tensors):
+            return rewrite_program(program, bounded)
+    return program
+
+
+def _launching(compiled: Any, tasks: int, device: int) -> Callable[..., None]:
+    """What `CompiledKernel.__getitem__` does, less its look-ups and its hooks."""
+    from triton.runtime import driver
+
+    current_device, current_stream = driver.active.get_current_device, driver.active.get_current_stream
+    with torch.cuda.device(device):
+        launch = compiled.run  # loads the code into the current device, which sets `function`
+    handles = (compiled.function, compiled.packed_metadata, None, None, None)
+
+    def run(_addresses: Sequence[int], *arguments: Any) -> None:
+        if current_device() == device:
+            launch(tasks, 1, 1, current_stream(device), *handles, *arguments)
+        else:
+            with torch.cuda.device(device):
+                launch(tasks, 1, 1, current_stream(device), *handles, *arguments)
+
+    return run
+
+
+@dataclasses.dataclass(frozen=True)
 class _Pointer:
-    """All that Triton asks of a tensor."""
+    """All that a descriptor asks of a tensor."""
 
-    def __init__(self, address: int, dtype: torch.dtype) -> None:
-        self.address, self.dtype = address, dtype
+    address: int
+    dtype: torch.dtype
 
     def data_ptr(self) -> int:
         return self.address
 
 
-def _count_tasks(program: TileProgram, sizes: Sequence[int]) -> int:
-    count = 1
-    for axis in program.grid:
-        extent = axis.extent
-        if not isinstance(extent, int):
-            extent = evaluate(extent, dict(zip(program.symbols, sizes, strict=True)))
-        count *= max(extent, 0)
-    return count
+def _describer(matrix: Matrix, rows: int) -> Callable[[int], Any]:
+    from triton.tools.tensor_descriptor import TensorDescriptor
 
+    @lru_cache(maxsize=1 << 8)
+    def describe(address: int) -> Any:
+        base = _Pointer(address, torch_dtype(matrix.tensor.dtype))
+        return TensorDescriptor(base, [rows, matrix.columns], [matrix.stride, 1], list(matrix.block))
 
-def _save(path: Path, source: str) -> None:
-    """Only people read the file, so a folder that can't be written to stops nothing."""
-    try:
-        if not path.exists():
-            write_atomically(path, source.encode())
-    except OSError as error:
-        logging.getLogger("tilewright").warning("could not write %s: %s", path, error)
+    return describe

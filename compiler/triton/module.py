@@ -5,34 +5,66 @@ from __future__ import annotations
 import dataclasses
 import itertools
 import textwrap
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
 
+from tilewright.ir import tile
 from tilewright.ir.dtypes import DType
-from tilewright.ir.index import Idx, product
+from tilewright.ir.expr import Apply, Tensor
+from tilewright.ir.index import Idx, Symbol, maximum, product
+from tilewright.ir.node import substitute
 from tilewright.ir.tile import TileProgram
-from tilewright.triton.code import INDENT, Names
-from tilewright.triton.emitter import TASK, Function, Parameter, emit
-from tilewright.triton.expressions import STATUS
+from tilewright.passes.tile_rewriting import rewrite_body, tile_rewriter
+from tilewright.triton.code import INDENT, Names, type_name
+from tilewright.triton.descriptors import Matrix
+from tilewright.triton.emitter import TASK, Function, emit
+from tilewright.triton.expressions import index_type
 from tilewright.triton.helpers import HELPERS
+from tilewright.triton.settings import Settings
 
 # CUDA takes 32,764 bytes of parameters, and Triton adds a few of its own.
 MAX_PARAMETERS = 4000
 
 _WIDTH = 110
-_STATUS = Parameter(STATUS, DType.i32, is_pointer=True)
+
+
+@dataclass(frozen=True)
+class Parameter:
+    """A pointer to one of the launch's tensors, a descriptor of one, or a size."""
+
+    name: str
+    dtype: DType
+    tensor: int | None = None  # its place among the tensors of all programs
+    matrix: Matrix | None = None
+    size: Idx = 0
+
+    @property
+    def is_pointer(self) -> bool:
+        return self.tensor is not None and self.matrix is None
+
+    def __str__(self) -> str:
+        # With a type, a size is never narrowed, made unsigned or turned into a constant by its value.
+        return self.name if self.tensor is not None else f"{self.name}: {type_name(self.dtype)}"
 
 
 @dataclass(frozen=True)
 class Module:
-    """The kernel's parameters are those of each part in `order`, then the starts, then the status word."""
+    """Its sizes are in terms of `symbols`, which stand for those of all programs in turn."""
 
-    source: str
     kernel: str
-    parameters: tuple[Parameter, ...]
-    order: tuple[int, ...]  # the programs, as their tasks follow each other
-    passed_starts: tuple[int, ...]  # the places in `order` whose first task is known only at run time
-    can_fault: bool
+    parameters: tuple[Parameter, ...]  # pointers, then descriptors, then sizes
+    symbols: tuple[Symbol, ...]
+    tasks: Idx
+    tensor_bytes: tuple[Idx, ...]
+    helpers: frozenset[str]
+    definitions: tuple[str, ...]  # the kernel's is the last
+    options: dict[str, Any]  # of Triton's compiler
+
+    @cached_property
+    def source(self) -> str:
+        return source_file([self], [])
 
 
 @dataclass(frozen=True)
@@ -43,56 +75,145 @@ class _Part:
     start: str
 
 
-def task_count(program: TileProgram) -> Idx:
-    return product(axis.extent for axis in program.grid)
-
-
-def emit_module(name: str, programs: Sequence[TileProgram], comment: str, *, tf32: bool) -> Module:
-    names = Names([*HELPERS, TASK, STATUS])
-    kernel = names.claim(name)
-    if len(programs) > 1:
-        return _emit_parts(kernel, programs, comment, names, tf32)
-    function = emit(programs[0], is_part=False, tf32=tf32, taken=names.taken)
-    parameters = function.parameters + (_STATUS,) * function.can_fault
-    source = _file(comment, [function], [_definition(kernel, parameters, function.lines)])
-    return Module(source, kernel, parameters, (0,), (), function.can_fault)
-
-
-def _emit_parts(
-    kernel: str, programs: Sequence[TileProgram], comment: str, names: Names, tf32: bool
+def emit_module(
+    name: str,
+    programs: Sequence[TileProgram],
+    settings: Settings,
+    comment: str = "",
+    tensor_names: Sequence[Sequence[str]] = (),
 ) -> Module:
+    """The programs are independent parts of one launch. `tensor_names` has a list for each, or is empty."""
+    names = Names([*HELPERS, TASK])
+    kernel = names.claim(name)
+    places = list(itertools.accumulate((len(program.tensors) for program in programs), initial=0))
+    numbering = itertools.count()
+    symbols = [
+        {s: Symbol(f"size{next(numbering)}", s.low, s.high, s.hint) for s in p.symbols} for p in programs
+    ]
     groups: dict[TileProgram, list[int]] = {}
     for number, program in enumerate(programs):
         groups.setdefault(dataclasses.replace(program, name=""), []).append(number)
-    order = tuple(itertools.chain.from_iterable(groups.values()))
-    labels = [names.claim(f"{programs[numbers[0]].name}_part") for numbers in groups.values()]
-    functions = [emit(program, is_part=True, tf32=tf32, taken=names.taken) for program in groups]
+    is_joint = len(programs) > 1
+    labels = [names.claim(f"{kernel}_part") if is_joint else kernel for _ in groups]
 
     parts: list[_Part] = []
-    starts: dict[int, Parameter] = {}
+    starts: list[Parameter] = []
+    functions: dict[str, Function] = {}
     start: Idx = 0
-    for label, function, numbers in zip(labels, functions, groups.values(), strict=True):
+    for label, (program, numbers) in zip(labels, groups.items(), strict=True):
+        named = _renamed(program, tensor_names[numbers[0]]) if tensor_names else program
+        function = functions[label] = emit(
+            named, settings, is_part=is_joint, taken={*labels, kernel, *HELPERS}
+        )
         for number in numbers:
             arguments = [
-                dataclasses.replace(p, name=names.claim(f"{p.name}_{number}")) for p in function.parameters
+                _parameter(*item, named, places[number], symbols[number])
+                for item in function.parameters.items()
             ]
+            if is_joint:
+                given = dict(enumerate(tensor_names[number] if tensor_names else (), places[number]))
+                arguments = [
+                    dataclasses.replace(p, name=names.claim(_argument_name(p, given))) for p in arguments
+                ]
             first = str(start) if isinstance(start, int) else names.claim(f"start_{number}")
             if not isinstance(start, int):
-                starts[len(parts)] = Parameter(first, DType.i32, is_pointer=False, hint=1)
+                starts.append(Parameter(first, DType.i32, size=start))
             parts.append(_Part(label, function, tuple(arguments), first))
-            start += task_count(programs[number])
+            start += substitute(product(maximum(axis.extent, 0) for axis in program.grid), symbols[number])
 
-    can_fault = any(function.can_fault for function in functions)
-    parameters = (*(p for part in parts for p in part.arguments), *starts.values(), *(_STATUS,) * can_fault)
+    parameters = [*(p for part in parts for p in part.arguments), *starts]
+    parameters.sort(key=lambda p: (p.tensor is None, p.matrix is not None))
     if len(parameters) > MAX_PARAMETERS:
         raise ValueError(f"{kernel} has {len(parameters)} parameters; one launch takes {MAX_PARAMETERS}")
-    definitions = [
-        _definition(label, (*function.parameters, TASK, *(STATUS,) * function.can_fault), function.lines)
-        for label, function in zip(labels, functions, strict=True)
-    ]
-    body = [f"{TASK} = tl.program_id(0)", *_dispatch(parts, names)]
-    definitions.append(_definition(kernel, parameters, [INDENT + line for line in body]))
-    return Module(_file(comment, functions, definitions), kernel, parameters, order, tuple(starts), can_fault)
+    definitions, body = [], parts[0].function.lines
+    if is_joint:
+        definitions = [_definition(label, (*f.parameters, TASK), f.lines) for label, f in functions.items()]
+        body = tuple(INDENT + line for line in (f"{TASK} = tl.program_id(0)", *_dispatch(parts, names)))
+    remarks = "".join(f"# {_printable(line)}".rstrip() + "\n" for line in comment.splitlines())
+    return Module(
+        kernel,
+        tuple(parameters),
+        tuple(symbol for own in symbols for symbol in own.values()),
+        start,
+        tuple(
+            substitute(t.span, own) * t.dtype.size
+            for p, own in zip(programs, symbols, strict=True)
+            for t in p.tensors
+        ),
+        frozenset().union(*(function.helpers for function in functions.values())),
+        (*definitions, remarks + _definition(kernel, parameters, body)),
+        _options(groups, functions.values(), settings),
+    )
+
+
+def _renamed(program: TileProgram, names: Sequence[str]) -> TileProgram:
+    distinct = Names()
+    tensors = {
+        t: Tensor(distinct.claim(name), t.dtype, t.shape, t.strides)
+        for t, name in zip(program.tensors, names, strict=True)
+    }
+    return rewrite_program(program, tensors)
+
+
+def rewrite_program(program: TileProgram, replace: dict[Any, Any]) -> TileProgram:
+    rewrite = tile_rewriter(replace=replace)
+    tensors, symbols, grid = (
+        tuple(map(rewrite, nodes)) for nodes in (program.tensors, program.symbols, program.grid)
+    )
+    return dataclasses.replace(
+        program, tensors=tensors, symbols=symbols, grid=grid, body=rewrite_body(program.body, rewrite)
+    )
+
+
+def _parameter(
+    name: str,
+    node: Tensor | Matrix | Symbol,
+    program: TileProgram,
+    first_tensor: int,
+    symbols: dict[Any, Symbol],
+) -> Parameter:
+    if isinstance(node, Symbol):
+        return Parameter(name, index_type(node), size=symbols[node])
+    if isinstance(node, Tensor):
+        return Parameter(name, node.dtype, first_tensor + program.tensors.index(node))
+    matrix = dataclasses.replace(node, rows=substitute(node.rows, symbols))
+    return Parameter(name, node.tensor.dtype, first_tensor + program.tensors.index(node.tensor), matrix)
+
+
+def _argument_name(parameter: Parameter, tensor_names: dict[int, str]) -> str:
+    if parameter.tensor is None or parameter.tensor not in tensor_names:
+        return parameter.name
+    return f"{tensor_names[parameter.tensor]}_{'tiles' if parameter.matrix else 'ptr'}"
+
+
+def _options(
+    programs: Iterable[TileProgram], functions: Iterable[Function], settings: Settings
+) -> dict[str, Any]:
+    functions = list(functions)
+    options: dict[str, Any] = settings.options() | {
+        "enable_fp_fusion": not any(map(_adds_a_product, programs))
+    }
+    if not settings.gpu.is_amd:
+        options["enable_reflect_ftz"] = all(function.flushes for function in functions)
+    if any("tl.device_assert" in line for function in functions for line in function.lines):
+        options |= {"debug": True, "sanitize_overflow": False}
+    return options
+
+
+def _adds_a_product(program: TileProgram) -> bool:
+    """Outside a reduction. A fused multiply-add would round `x * s - max(x * s)` to other than 0."""
+    values = {s.var: s.value for s in tile.statements(program.body) if isinstance(s, tile.Assign)}
+
+    def is_product(node: Any) -> bool:
+        node = values.get(node, node)
+        while isinstance(node, Apply) and node.op in ("cast", "neg"):
+            node = values.get(node.args[0], node.args[0])
+        return isinstance(node, Apply) and node.op == "mul"
+
+    sums = (
+        node for node in tile.nodes(program.body) if isinstance(node, Apply) and node.op in ("add", "sub")
+    )
+    return any(node.dtype.is_float and is_product(arg) for node in sums for arg in node.args)
 
 
 def _dispatch(parts: Sequence[_Part], names: Names) -> Iterator[str]:
@@ -105,9 +226,9 @@ def _dispatch(parts: Sequence[_Part], names: Names) -> Iterator[str]:
     part = parts[0]
     arguments = _arguments(part)
     if len(parts) > 1:
-        arguments = [names.claim(p.name) for p in part.function.parameters] + [names.claim("part_task")]
+        arguments = [names.claim(f"part_{name}") for name in (*part.function.parameters, TASK)]
         yield from _select(parts, ", ".join(arguments))
-    yield f"{part.name}({', '.join(arguments + [STATUS] * part.function.can_fault)})"
+    yield f"{part.name}({', '.join(arguments)})"
 
 
 def _select(parts: Sequence[_Part], targets: str) -> Iterator[str]:
@@ -134,19 +255,18 @@ def _definition(name: str, parameters: Sequence[Parameter | str], lines: Sequenc
     if len(f"def {name}({listed}):") > _WIDTH:
         wrapped = textwrap.wrap(listed.replace(": ", ":"), _WIDTH - 20, break_long_words=False)
         listed = "".join(f"\n{INDENT}{line.replace(':', ': ')}" for line in wrapped) + "\n"
-    return "\n".join([f"def {name}({listed}):", *lines])
+    return "\n".join(["@triton.jit", f"def {name}({listed}):", *lines])
 
 
-def _file(comment: str, functions: Sequence[Function], definitions: Sequence[str]) -> str:
-    used = frozenset().union(*(function.helpers for function in functions))
-    helpers = [text.strip() for name, text in HELPERS.items() if name in used]
-    imports = ["import triton", "import triton.language as tl"]
+def source_file(modules: Sequence[Module], imports: Sequence[str]) -> str:
+    used = frozenset().union(*(module.helpers for module in modules))
+    helpers = [f"@triton.jit\n{text.strip()}" for name, text in HELPERS.items() if name in used]
+    definitions = [text for module in modules for text in module.definitions]
+    # Comments stay clear of the first two lines, where Python looks for the name of an encoding.
+    header = ["import triton", "import triton.language as tl"]
     if any("libdevice." in text for text in definitions):
-        imports.append("from triton.language.extra import libdevice")
-    # The comment stays clear of the first two lines, where Python looks for the name of an encoding.
-    remarks = "".join(f"# {_printable(line)}".rstrip() + "\n" for line in comment.splitlines())
-    blocks = [f"@triton.jit\n{text}" for text in (*helpers, *definitions)]
-    return "\n\n\n".join(["\n".join(imports), *blocks[:-1], remarks + blocks[-1]]) + "\n"
+        header.append("from triton.language.extra import libdevice")
+    return "\n\n\n".join(["\n".join([*header, *imports]), *helpers, *definitions]) + "\n"
 
 
 def _printable(text: str) -> str:

@@ -1,47 +1,108 @@
-"""Compiles a kernel for a GPU that is not there."""
+"""Compiles a module with Triton, for a GPU that may or may not be there, and reads what the result uses."""
 
 from __future__ import annotations
 
+import dataclasses
+import hashlib
+import linecache
 import re
+import subprocess
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
-from tilewright.triton.code import type_name
-from tilewright.triton.emitter import Parameter
-from tilewright.triton.launcher import LANGUAGE_LOCK, Launcher
+from tilewright.ir.dtypes import DType
+from tilewright.ir.index import bounds
+from tilewright.passes.gpus import Gpu, gpu_named
+from tilewright.triton.descriptors import ALIGNMENT
+from tilewright.triton.module import Module, Parameter
 
-_ALIGNMENT = 16
+
+@dataclass(frozen=True)
+class Resources:
+    registers: int  # of one thread
+    spills: int  # bytes of one thread
+    shared: int  # bytes of one block
 
 
-def compile_for(launcher: Launcher, target: str) -> Any:
-    """Triton's compiled kernel for a target such as "cuda:90" or "hip:gfx942".
-
-    It is the variant that a launch takes with aligned tensors, and with each symbol at its hint.
-    """
+def compile_module(module: Module, gpu: Gpu, aligned: Sequence[bool], filename: str = "") -> Any:
+    """Triton's compiled kernel. `aligned` promises that a pointer or a size is a multiple of 16."""
     import triton
     from triton.compiler import ASTSource
 
-    gpu = _gpu_target(target)
-    parameters = launcher.module.parameters
-    signature = {parameter.name: _signature(parameter) for parameter in parameters}
-    aligned = [place for place, p in enumerate(parameters) if p.is_pointer or p.hint % _ALIGNMENT == 0]
-    attributes = {(place,): [["tt.divisibility", _ALIGNMENT]] for place in aligned}
-    with LANGUAGE_LOCK:
-        source = ASTSource(launcher.kernel, signature, {}, attributes)
-        return triton.compile(source, target=gpu, options=launcher.options(gpu.backend))
+    attributes = {}
+    for place, (parameter, promised) in enumerate(zip(module.parameters, aligned, strict=True)):
+        facts: list[list[Any]] = [["tt.divisibility", ALIGNMENT]] if promised and not parameter.matrix else []
+        if (
+            gpu.is_amd
+            and parameter.tensor is not None
+            and bounds(module.tensor_bytes[parameter.tensor])[1] < 2**31
+        ):
+            facts.append(["tt.pointer_range", 32])  # allows buffer loads
+        if facts:
+            attributes[place,] = facts
+    signature = {parameter.name: _signature(parameter) for parameter in module.parameters}
+    source = ASTSource(_jit_function(module, filename), signature, {}, attributes)
+    options = dict(module.options)
+    while True:
+        compiled = triton.compile(source, target=triton_target(gpu), options=options)
+        # Schedules leave room by an estimate, which another version of Triton may exceed.
+        if compiled.metadata.shared <= gpu.shared_per_block or options["num_stages"] == 1:
+            return compiled
+        options["num_stages"] -= 1
 
 
-def _gpu_target(target: str) -> Any:
+def compile_for(launcher: Any, target: str) -> Any:
+    """A launcher's programs, for another GPU than its own."""
+    settings = dataclasses.replace(launcher.settings, gpu=gpu_named(target))
+    return type(launcher)(launcher.module.kernel, launcher.programs, settings).compile()
+
+
+def triton_target(gpu: Gpu) -> Any:
     from triton.backends.compiler import GPUTarget
 
-    if found := re.fullmatch(r"cuda:([0-9]{2,3})", target):
-        return GPUTarget("cuda", int(found[1]), 32)
-    if found := re.fullmatch(r"hip:(gfx[0-9a-f]+)", target):
-        return GPUTarget("hip", found[1], 64 if found[1].startswith("gfx9") else 32)
-    raise ValueError(f'{target!r} is not a GPU target; they look like "cuda:90" and "hip:gfx942"')
+    backend, architecture = gpu.target.split(":")
+    return GPUTarget(backend, architecture if gpu.is_amd else int(architecture), gpu.warp_size)
+
+
+def _jit_function(module: Module, filename: str) -> Any:
+    """It is made from the source in memory, so the file need not exist."""
+    filename = filename or f"<tilewright {hashlib.sha256(module.source.encode()).hexdigest()[:16]}>"
+    linecache.cache[filename] = (len(module.source), None, module.source.splitlines(keepends=True), filename)
+    scope: dict[str, Any] = {"__name__": "tilewright_kernels"}
+    exec(compile(module.source, filename, "exec"), scope)
+    return scope[module.kernel]
 
 
 def _signature(parameter: Parameter) -> str:
-    name = type_name(parameter.dtype).removeprefix("tl.")
-    for long, short in (("uint", "u"), ("int", "i"), ("bfloat", "bf"), ("float", "fp")):
-        name = name.replace(long, short)
+    dtype = parameter.dtype
+    name = "i1" if dtype is DType.bool else re.sub("^f", "fp", dtype.name)
+    if parameter.matrix:
+        return f"tensordesc<{name}{list(parameter.matrix.block)}>"
     return "*" * parameter.is_pointer + name
+
+
+def resources(compiled: Any) -> Resources:
+    if "amdgcn" in compiled.asm:
+        registers, spilled = (
+            int(re.findall(rf"\.{name}:\s+(\d+)", compiled.asm["amdgcn"])[0])
+            for name in ("vgpr_count", "vgpr_spill_count")
+        )
+        return Resources(registers, 4 * spilled, compiled.metadata.shared)
+    registers, stack = map(int, re.findall(r"REG:(\d+) STACK:(\d+)", dump_cubin(compiled, "-res-usage"))[0])
+    # The arrays of some libdevice functions, such as `sin`, are on the stack too.
+    arrays = sum(map(int, re.findall(r"__local_depot\d+\[(\d+)\]", compiled.asm["ptx"])))
+    return Resources(registers, max(stack - -(-arrays // 8) * 8, 0), compiled.metadata.shared)
+
+
+def dump_cubin(compiled: Any, flag: str) -> str:
+    """What the `cuobjdump` in Triton's wheel prints."""
+    import triton
+
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(compiled.asm["cubin"])
+        file.flush()
+        return subprocess.check_output(
+            [triton.knobs.nvidia.cuobjdump.path, flag, file.name], text=True, stderr=subprocess.DEVNULL
+        )

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 from tilewright.ir.dtypes import DType, Scalar
 from tilewright.ir.ops import OPS
 from tilewright.ir.printer import literal_text
 from tilewright.ir.tile import Lane
-from tilewright.triton.code import Code, Value, shape, type_name
+from tilewright.triton.code import Code, Names, Value, shape, type_name
 from tilewright.triton.helpers import COMBINERS
 
 _INFIX = {
@@ -41,8 +40,9 @@ def fits_i32(low: float, high: float) -> bool:
 
 
 class Operations(Code):
-    def __init__(self, *args: Any) -> None:
-        super().__init__(*args)
+    def __init__(self, names: Names, lane_order: Sequence[Lane], flushes: bool) -> None:
+        super().__init__(names, lane_order)
+        self.flushes = flushes  # a function's subnormal result may be 0
         self.constants: dict[Value, Scalar] = {}
 
     def constant(self, number: Scalar, dtype: DType) -> Value:
@@ -97,6 +97,10 @@ class Operations(Code):
 
     def _apply(self, op: str, args: Sequence[Value], dtype: DType) -> Value:
         first, last = args[0], args[-1]
+        if op == "div" and (inverse := exact_inverse(self.constants.get(last))):
+            return self.apply("mul", first, inverse)
+        if op == "exp2" and self.flushes:
+            return self.call("tl.exp2", args, dtype)
         if dtype is DType.f32 and op in _ROUNDED_F32:
             return self.call(_ROUNDED_F32[op], args, dtype, hint="ratio" if op == "div" else "root")
         if op in _INFIX:
@@ -141,14 +145,14 @@ class Operations(Code):
             return self.apply("where", undefined, self.apply("neg", left), result, hint=hint)
         return result
 
-    def fold(self, op: str, value: Value, lanes: Sequence[Lane]) -> Value:
+    def fold(self, op: str, value: Value, lanes: Sequence[Lane], drops_nan: bool = False) -> Value:
         dtype = dtype_of(value)
         if not lanes:
             return value
         value = self.cast(value, DType.i32) if dtype.bits < 32 else value
         for lane in reversed(lanes):
             dim = value.lanes.index(lane)
-            if op == "add" or (op != "mul" and not dtype.is_float):
+            if op == "add" or (op != "mul" and (drops_nan or not dtype.is_float)):
                 text = f"tl.{'sum' if op == 'add' else op}({{}}, {dim})"
             else:
                 text = f"tl.reduce({{}}, {dim}, {self.helper(COMBINERS[op])})"  # tl.max would drop NaN
@@ -156,9 +160,23 @@ class Operations(Code):
             value = self.make(text, [(value, 0)], value.dtype, rest, hint=f"{lane.name}_{op}")
         return self.cast(value, dtype)
 
+    def scan(self, op: str, value: Value, lane: Lane) -> Value:
+        dtype = dtype_of(value)
+        value, dim = self.cast(value, DType.i32) if dtype.bits < 32 else value, value.lanes.index(lane)
+        if op == "add":
+            text = f"tl.cumsum({{}}, {dim})"
+        else:
+            text = f"tl.associative_scan({{}}, {dim}, {self.helper(COMBINERS[op])})"
+        return self.cast(self.make(text, [(value, 0)], value.dtype, value.lanes, hint="scanned"), dtype)
+
     def helper(self, name: str) -> str:
         self.helpers.add(name)
         return name
+
+
+def exact_inverse(number: Scalar | None) -> float | None:
+    is_power = number and abs(math.frexp(number)[0]) == 0.5 and 2.0**-100 < abs(number) < 2.0**100
+    return 1 / number if number and is_power else None
 
 
 def dtype_of(value: Value) -> DType:

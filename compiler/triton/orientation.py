@@ -7,19 +7,10 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from tilewright.ir import tile
-from tilewright.ir.dtypes import DType
-from tilewright.ir.expr import Apply, Expr
+from tilewright.ir.expr import Expr
 from tilewright.ir.node import walk
 from tilewright.ir.tile import Dot, Lane, TileProgram, Var
-
-# What tensor cores multiply, the type that they add it up in, and the least width of the reduced lane.
-_DOTS = {
-    DType.f32: (DType.f32, 16),
-    DType.f16: (DType.f32, 16),
-    DType.bf16: (DType.f32, 16),
-    DType.i8: (DType.i32, 32),
-}
-_LEAST_SIDE = 16
+from tilewright.passes.gpu_dots import DOT_TYPES, LEAST_SIDE, as_plain_load, narrowed
 
 
 @dataclass(frozen=True)
@@ -38,9 +29,10 @@ def find_matmuls(program: TileProgram) -> dict[Dot, Matmul]:
     found = {dot: matmul for dot in dots if (matmul := _as_matmul(dot))}
     reduced = {matmul.inner for matmul in found.values()}
 
-    # Only a left operand can stay in registers, so that is where one product should feed the next.
-    def claim_to_left(operand: Expr, side: Lane) -> tuple[bool, bool]:
-        return side not in reduced, any(isinstance(node, Var) for node in walk(operand))
+    # Only a left operand can stay in registers, so that is where a product or a decoded weight should go.
+    def claim_to_left(operand: Expr, side: Lane) -> tuple[bool, bool, bool]:
+        follows = any(isinstance(node, Var) for node in walk(operand))
+        return side not in reduced, follows, as_plain_load(operand) is None
 
     for dot, m in found.items():
         if claim_to_left(m.right, m.column) > claim_to_left(m.left, m.row):
@@ -50,15 +42,15 @@ def find_matmuls(program: TileProgram) -> dict[Dot, Matmul]:
 
 def _as_matmul(dot: Dot) -> Matmul | None:
     operands = [dot.left, dot.right]
-    sources = [x.args[0] if isinstance(x, Apply) and x.op == "cast" else x for x in operands]
+    sources = [narrowed(x) for x in operands]
     reduced = [lane for lane in dot.lanes if lane.width > 1]
     sides = [[lane for lane in tile.lanes_of(x) if lane.width > 1 and lane not in reduced] for x in operands]
     if [len(lanes) for lanes in (reduced, *sides)] != [1, 1, 1] or sides[0] == sides[1]:
         return None
     (inner,), (row,), (column,) = reduced, *sides
     for left, right in (sources, operands):
-        total_type, least = _DOTS.get(left.dtype, (None, 0))
-        wide_enough = inner.width >= least and min(row.width, column.width) >= _LEAST_SIDE
+        total_type, least = DOT_TYPES.get(left.dtype, (None, 0))
+        wide_enough = inner.width >= least and min(row.width, column.width) >= LEAST_SIDE
         if left.dtype is right.dtype and total_type is dot.dtype and wide_enough:
             return Matmul(left, right, row, inner, column)
     return None

@@ -1,11 +1,13 @@
 import pytest
 import torch
 
-from tilewright.ir.errors import error_for
 from tilewright.ir.evaluator import run_tiles
 from tilewright.ir.parser import parse
 from tilewright.ir.verifier import verify
+from tilewright.passes.gpus import gpu_named
+from tilewright.triton.engine import TritonEngine
 from tilewright.triton.launcher import Launcher
+from tilewright.triton.settings import Settings
 
 
 class Harness:
@@ -19,19 +21,21 @@ class Harness:
         verify(program)
         return program
 
-    def launcher(self, *sources, name="test", comment=""):
+    def launcher(self, *sources, name="test", comment="", target="cuda:90", **knobs):
         programs = [self.program(source) for source in sources]
-        interpret = self.device == "cpu"
-        return Launcher(name, programs, comment, warps=4, stages=2, interpret=interpret, folder=self.folder)
+        on_gpu = self.device == "cuda"
+        gpu = TritonEngine(torch.device("cuda", 0)).machine.gpu if on_gpu else gpu_named(target)
+        settings = Settings(gpu, **{"stages": 2, **knobs})
+        return Launcher(
+            name, programs, settings, comment=comment, device=0 if on_gpu else None, folder=self.folder
+        )
 
     def launch(self, launcher, arguments):
         """The tensors of each part afterwards. Those that were passed stay as they are."""
-        copies = [([t.to(self.device, copy=True) for t in tensors], sizes) for tensors, sizes in arguments]
-        status = torch.zeros(1, dtype=torch.int32, device=self.device)
-        launcher(copies, status)
-        if status.item():
-            raise error_for(status.item())
-        return [[tensor.cpu() for tensor in tensors] for tensors, _ in copies]
+        copies = [[t.to(self.device, copy=True) for t in tensors] for tensors, _ in arguments]
+        sizes = tuple(size for _, sizes in arguments for size in sizes)
+        launcher([tensor.data_ptr() for tensors in copies for tensor in tensors], sizes)
+        return [[tensor.cpu() for tensor in tensors] for tensors in copies]
 
     def check(self, source, tensors, sizes=(), exact=False):
         """Asserts that Triton leaves what the evaluator does in every tensor."""
@@ -59,3 +63,8 @@ def harness(request, interpreter):
     if request.param == "cuda" and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
     return Harness(request.param, interpreter.folder)
+
+
+@pytest.fixture
+def device(harness):
+    return harness.device

@@ -1,7 +1,6 @@
 """Launches of several parts, and the source that is written."""
 
 import ast
-import contextlib
 import dataclasses
 import subprocess
 import sys
@@ -10,6 +9,7 @@ from unittest import mock
 import pytest
 import torch
 
+from tilewright.triton.launcher import Launcher
 from tilewright.triton.offline import compile_for
 
 SCALE = """
@@ -36,9 +36,8 @@ def test_source_reads_as_if_written_by_hand(interpreter):
         "    x = tl.load(x_ptr + 512 * b + i, mask=i_mask, other=0)",
         "    tl.store(y_ptr + 512 * b + i, x * 2.0, mask=i_mask)",
     ]
-    assert list(interpreter.folder.iterdir()) == [launcher.path]
-    assert launcher.path.read_text() == launcher.source and not launcher.can_fault
-    assert "ld.global.v4" in compile_for(launcher, "cuda:90").asm["ptx"]
+    assert "ld.global.v4" in launcher.compile().asm["ptx"]
+    assert [path.read_text() for path in interpreter.folder.iterdir()] == [launcher.source]
 
 
 def test_parts_of_any_size_share_one_launch(harness):
@@ -51,7 +50,6 @@ def test_parts_of_any_size_share_one_launch(harness):
         assert tensors[-1].tolist() == (
             (tensors[0] * 2).tolist() if source is SCALE else [0, 1, 2, 10, 11, 12]
         )
-    assert launcher.can_fault
     assert compile_for(launcher, "cuda:90").asm["cubin"] and compile_for(launcher, "hip:gfx942").asm["hsaco"]
 
 
@@ -63,11 +61,10 @@ def test_equal_parts_share_their_code(harness):
     assert compile_for(launcher, "cuda:90").asm["ttir"].count("tt.load") == 1
 
 
-def test_only_the_data_pointer_of_a_tensor_counts(harness):
+def test_tensors_need_no_alignment(harness):
     memory = torch.arange(8.0, device=harness.device)
-    status = torch.zeros(1, dtype=torch.int32, device=harness.device)
-    harness.launcher(SCALE)([([memory[1:2], memory.view(torch.uint8)[16:]], [3])], status)
-    assert memory.tolist() == [0, 1, 2, 3, 2, 4, 6, 7]
+    harness.launcher(SCALE)([memory[1:].data_ptr(), memory[5:].data_ptr()], (3,))
+    assert memory.tolist() == [0, 1, 2, 3, 4, 2, 4, 6]
 
 
 def test_text_from_users_stays_text(harness):
@@ -82,14 +79,11 @@ def test_text_from_users_stays_text(harness):
     }"""
     comment = "coding: rot13\rraise SystemExit\x00\u2028def f(): \ud800 \\"
     launcher = harness.launcher(source, name="../def {}", comment=comment)
-    assert launcher.path.parent == harness.folder
-    assert {type(node) for node in ast.parse(launcher.path.read_bytes()).body} == {
-        ast.Import,
-        ast.FunctionDef,
-    }
     x = torch.randn(4) + 1
     ((_, got, _),) = harness.launch(launcher, [([x, torch.zeros(4), torch.zeros(4)], [4])])
     assert torch.equal(got, x.clamp(min=1))
+    (path,) = harness.folder.iterdir()
+    assert {type(node) for node in ast.parse(path.read_bytes()).body} == {ast.Import, ast.FunctionDef}
     assert compile_for(launcher, "cuda:90").asm["cubin"]
 
 
@@ -107,34 +101,80 @@ def test_an_unknown_target_is_named(interpreter):
 
 
 def test_triton_and_lark_are_imported_only_when_used():
-    code = "import sys, tilewright.triton.offline, tilewright.ir.parser\n"
+    code = "import sys, tilewright.triton.engine, tilewright.ir.parser\n"
     code += "print({'triton', 'lark'} & {*sys.modules})"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
 
 
-@pytest.mark.parametrize("target", [("cuda", 90, 32), ("hip", "gfx942", 64)], ids=lambda target: target[0])
-def test_a_launch_reaches_the_driver(interpreter, monkeypatch, target):
-    """Triton binds, specialises and compiles for real; only the device is a mock."""
-    from triton.backends.compiler import GPUTarget
+@pytest.fixture
+def driver(monkeypatch):
+    """Triton compiles and loads for real; only the device is a mock."""
     from triton.runtime import driver
 
     device = mock.MagicMock()
-    device.get_current_target.return_value = GPUTarget(*target)
     device.get_current_device.return_value = 0
-    device.utils.get_device_properties.return_value = {"max_shared_mem": 65536}
+    device.utils.get_device_properties.return_value = {"max_shared_mem": 232_448}
     device.utils.load_binary.return_value = (None, object(), 32, 0, 1024)  # no module to unload later
     monkeypatch.setattr(driver, "_active", device)
-    monkeypatch.setattr(torch.cuda, "device", lambda _: contextlib.nullcontext())
-    monkeypatch.setattr(torch.version, "hip", "7.0" if target[0] == "hip" else None)
-    interpreter.device = "cuda"
-    launcher = interpreter.launcher(SCALE.replace("100000", "inf"))
-    x, y, status = torch.zeros(600), torch.zeros(2400, dtype=torch.uint8), torch.zeros(1, dtype=torch.int32)
-    for size in (0, 1, 600):
-        launcher([([x, y], [size])], status)
+    monkeypatch.setattr(torch.cuda, "device", device.guard)
+    return device
 
-    one, many = (call.args for call in device.launcher_cls.return_value.call_args_list)
-    assert (one[:3], many[:3]) == ((1, 1, 1), (2, 1, 1))
-    assert many[3] is device.get_current_stream.return_value
-    assert [many[-3].data_ptr(), many[-2].data_ptr(), many[-1]] == [x.data_ptr(), y.data_ptr(), 600]
-    for call in device.launcher_cls.call_args_list:
-        assert list(call.args[0].signature.values()) == ["*fp32", "*fp32", "i64"]
+
+def on_mock(launcher, device=0):
+    return Launcher("test", launcher.programs, launcher.settings, device=device)
+
+
+def promises(driver):
+    """The types of each variant that was loaded, and the parameters that it takes to be multiples of 16."""
+    sources = [call.args[0] for call in driver.launcher_cls.call_args_list]
+    return [
+        (
+            list(x.signature.values()),
+            [place for (place,), facts in x.attrs.items() if ["tt.divisibility", 16] in facts],
+        )
+        for x in sources
+    ]
+
+
+@pytest.mark.parametrize("target", ["cuda:90", "hip:gfx942"])
+def test_a_launch_promises_only_what_it_has_checked(interpreter, driver, target):
+    launcher = on_mock(interpreter.launcher(SCALE.replace("100000", "inf"), target=target))
+    for addresses, size in [
+        ((64, 96), 0),
+        ((64, 96), 640),
+        ((32, 16), 1280),
+        ((64, 100), 1),
+        ((64, 96), 2**31),
+    ]:
+        launcher(addresses, (size,))
+
+    calls = [call.args for call in driver.launcher_cls.return_value.call_args_list]
+    assert [call[:3] for call in calls] == [(2, 1, 1), (3, 1, 1), (1, 1, 1), (2**22, 1, 1)]
+    assert all(call[3] is driver.get_current_stream.return_value for call in calls)
+    assert [call[9:] for call in calls] == [(64, 96, 640), (32, 16, 1280), (64, 100, 1), (64, 96, 2**31)]
+    narrow, wide = ["*fp32", "*fp32", "i32"], ["*fp32", "*fp32", "i64"]
+    assert promises(driver) == [(narrow, [0, 1, 2]), (narrow, [0]), (wide, [0, 1, 2])]
+    with pytest.raises(ValueError, match="one launch takes 2147483647"):
+        launcher((64, 96), (2**41,))
+
+
+def test_a_launch_switches_to_the_device_of_its_tensors(interpreter, driver):
+    launcher = on_mock(interpreter.launcher(SCALE), device=1)
+    launcher((64, 96), (5,))
+    assert driver.guard.call_args_list == [mock.call(1)] * 2  # to load, and to launch
+    driver.get_current_stream.assert_called_once_with(1)
+
+
+def test_only_aligned_tensors_get_descriptors(interpreter, driver):
+    from test_triton_programs import matmul
+
+    source = matmul("bf16", rows=64).replace("symbol K in [0, 1000] hint 64", "").replace("parameter K", "")
+    launcher = on_mock(
+        interpreter.launcher(source.replace("K", "72").replace("[0, 1000]", "[1, inf]"), tma=1)
+    )
+    launcher((1024, 2048, 4096), (70,))
+    launcher((1026, 2048, 4096), (70,))
+    described, plain = (call.args[9:] for call in driver.launcher_cls.return_value.call_args_list)
+    found = [(x.base.data_ptr(), x.shape, x.strides, x.block_shape) for x in described[1:3]]
+    assert found == [(1024, [70, 72], [72, 1], [64, 32]), (2048, [40, 72], [72, 1], [32, 32])]
+    assert plain == (1026, 2048, 4096, 70)

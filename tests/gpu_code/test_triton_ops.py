@@ -105,7 +105,7 @@ def all_folds(dtype):
     rows = [[numbers[(row + step) % len(numbers)] for step in range(3)] for row in range(len(numbers))]
     row, column = Lane("row", len(rows), 16, False), Lane("column", 3, 4, False)
     x = dense_tensor("x", dtype, [3 * len(rows)])
-    ops = [op for op in FOLDS.values() if dtype in OPS[op].accepts]
+    ops = [op for op in dict.fromkeys(FOLDS.values()) if dtype in OPS[op].accepts]
     outputs = [dense_tensor(op, dtype, [len(rows)]) for op in ops]
     body = []
     for op, out in zip(ops, outputs, strict=True):
@@ -117,7 +117,7 @@ def all_folds(dtype):
 
 
 def all_atomics(dtype):
-    ops = [op for op in FOLDS.values() if dtype in OPS[op].accepts]
+    ops = [op for op in dict.fromkeys(FOLDS.values()) if dtype in OPS[op].accepts]
     declared = "".join(f"parameter {op}: {dtype.name}[7]\n" for op in ops)
     writes = "".join(f"{op}[i % 7] = x[i] combine {op} atomic when i >= 1\n" for op in ops)
     source = (

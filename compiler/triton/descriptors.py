@@ -1,0 +1,55 @@
+"""Finds the loads that the tensor memory accelerator (TMA) can do: tiles of a matrix with aligned rows."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from tilewright.ir.expr import TRUE, Load, Tensor
+from tilewright.ir.index import Idx, bounds, ceil_div, nonnegative, stride_of
+from tilewright.ir.tile import Lane, lanes_of
+from tilewright.passes.gpu_loops import uncut
+
+ALIGNMENT = 16  # bytes
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """A view of a flat tensor. A tile reads zeros beyond its edges."""
+
+    tensor: Tensor
+    rows: Idx
+    columns: int
+    stride: int
+    block: tuple[int, int]
+
+
+@dataclass(frozen=True)
+class MatrixTile:
+    matrix: Matrix
+    lanes: tuple[Lane, Lane]
+    corner: tuple[Idx, Idx]
+
+
+def as_matrix_tile(load: Load, reduced: Lane) -> MatrixTile | None:
+    """Invalid positions of the reduced lane must read zeros. Those of the other lane may read anything."""
+    (offset,), (size,) = load.indices, load.tensor.shape
+    lanes = sorted(lanes_of(load), key=lambda lane: stride_of(offset, lane) == 1)
+    if load.guard is not TRUE or len(lanes) != 2 or stride_of(offset, lanes[1]) != 1:
+        return None
+    row, column = lanes
+    stride, unit = stride_of(offset, row), ALIGNMENT // load.dtype.size
+    if not isinstance(stride, int) or stride <= 0 or stride % unit:
+        return None
+    start, rows = offset - stride * row - column, ceil_div(size, stride)
+    columns = size - (rows - 1) * stride
+    if lanes_of(start) or not isinstance(columns, int) or not 0 < bounds(rows)[0] <= bounds(rows)[1] < 2**31:
+        return None
+    top, left = start // stride, start % stride
+    if left % unit != 0 or not nonnegative(columns - left - column.extent):
+        return None
+    edge = columns - left if reduced is column else rows - top
+    if reduced.extent != reduced.width and uncut(reduced) != edge:
+        return None
+    return MatrixTile(
+        Matrix(load.tensor, rows, columns, stride, (row.width, column.width)), (row, column), (top, left)
+    )

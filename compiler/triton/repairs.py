@@ -1,0 +1,60 @@
+"""Fills the gaps of Triton's interpreter: bfloat16, and libdevice. Standalone modules carry a copy of this file."""
+# mypy: allow-untyped-defs
+
+import numpy as np
+import torch
+import triton.language as tl
+from triton.runtime.interpreter import TensorHandle, interpreter_builder, interpreter_semantic
+
+
+def as_tile(data, dtype, shape):
+    handle = TensorHandle(np.ascontiguousarray(data).reshape(shape or (1,)), dtype)
+    return tl.tensor(handle, tl.block_type(dtype, list(shape)) if shape else dtype)
+
+
+class Libdevice:
+    """Each function is torch's or numpy's of the same name."""
+
+    def __getattr__(self, name):
+        def function(*args):
+            tiles = [interpreter_semantic.to_tensor(arg) for arg in args]
+            operands = [np.array(tile.handle.data) for tile in tiles]
+            if name == "fmod":  # torch's fmod fails on huge quotients
+                result = np.fmod(*operands)
+            else:
+                result = getattr(torch, "round" if name == "nearbyint" else name)(
+                    *map(torch.from_numpy, operands)
+                ).numpy()
+            return as_tile(result, tiles[0].dtype, result.shape if any(tile.shape for tile in tiles) else ())
+
+        return function
+
+
+def builder_repairs():
+    """Replacements for methods of the interpreter's builder."""
+    builder, original = interpreter_builder, type(interpreter_builder)
+
+    def widen(handle):
+        if handle.dtype.scalar != tl.bfloat16:
+            return handle
+        return TensorHandle((handle.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
+
+    def cast_impl(source, target):
+        if target.scalar != tl.bfloat16:
+            return original.cast_impl(builder, widen(source), target)
+        rounded = torch.from_numpy(source.data.astype(np.float32)).bfloat16()
+        return TensorHandle(rounded.view(torch.uint16).numpy(), tl.bfloat16)
+
+    def binary_op(left, right, op):
+        result = original.binary_op(builder, widen(left), widen(right), op)
+        is_narrow = left.dtype.scalar == tl.bfloat16 and result.data.dtype != bool
+        return cast_impl(result, tl.bfloat16) if is_narrow else result
+
+    def create_dot(left, right, *rest):
+        return original.create_dot(builder, widen(left), widen(right), *rest)
+
+    def create_splat(target, scalar):
+        # The original gives the result of a comparison the type of its operands.
+        return TensorHandle(np.full(target.shape, scalar.data.reshape(())), target.scalar)
+
+    return {method.__name__: method for method in (cast_impl, binary_op, create_dot, create_splat)}
