@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from tilewright.cli.habits import JsonFlag, Result, WrongUse, guarded, stage, table
+from tilewright.units import duration
 
 if TYPE_CHECKING:
     from tilewright.autotune.database import Database
@@ -106,7 +107,7 @@ def list_studies(
         }
 
     def row(x: dict[str, Any]) -> list[object]:
-        times = [f"{x[name] * 1e6:.1f}" if x[name] else "" for name in ("first_seconds", "seconds")]
+        times = [duration(x[name]) if x[name] else "" for name in ("first_seconds", "seconds")]
         age = "current" if x["current"] else "older"
         return [x["title"], x["hardware"], x["threads"], age, x["sampler"], x["trials"], x["failed"], *times]
 
@@ -120,8 +121,8 @@ def list_studies(
         "sampler",
         ">trials",
         ">failed",
-        ">first us",
-        ">best us",
+        ">first",
+        ">best",
     ]
     trials = sum(x["trials"] for x in studies)
     return Result(
@@ -155,7 +156,7 @@ def export(
       tilewright db export kernels.csv --sources
     """
     from tilewright.autotune import exchange
-    from tilewright.cache import write_atomically
+    from tilewright.files import write_file
 
     path = None if str(file or output) == "-" else file or output
     with _open(storage) as database:
@@ -179,7 +180,7 @@ def export(
     if not path:
         sys.stdout.write(text.getvalue())
         return None
-    write_atomically(path, text.getvalue().encode())
+    write_file(path, text.getvalue())
     return Result(
         {"version": VERSION, "file": str(path), "trials": len(rows)}, f"wrote {len(rows)} trials to {path}"
     )

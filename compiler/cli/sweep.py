@@ -11,6 +11,7 @@ import typer
 
 from tilewright.cli.db import StorageOption
 from tilewright.cli.habits import FAILURE, JsonFlag, Result, guarded, progress, table
+from tilewright.units import duration
 
 if TYPE_CHECKING:
     from tilewright.sweep.spec import Point
@@ -120,16 +121,16 @@ def _table(done: Sequence[tuple[Point, Outcome]]) -> Any:
         label = _label(point, varying) + (f" on {x.hardware}" if is_mixed and x.hardware else "")
         if not (x.eager_seconds and x.predicted_seconds and x.seconds):
             return [label, x.status]
-        times = [f"{seconds * 1e3:.4g}" for seconds in (x.eager_seconds, x.predicted_seconds, x.seconds)]
+        times = map(duration, (x.eager_seconds, x.predicted_seconds, x.seconds))
         return [label, x.status, x.trials, *times, f"{x.eager_seconds / x.seconds:.2f}x", f"{x.error:.1e}"]
 
     headings = [
         "point",
         "status",
         ">trials",
-        ">eager ms",
-        ">predict ms",
-        ">tuned ms",
+        ">eager",
+        ">predict",
+        ">tuned",
         ">over eager",
         ">error",
     ]

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from typing import Any
 
 import torch
 
@@ -35,7 +36,8 @@ class Bench:
     def prepare(self, job: Job, schedules: Sequence[Schedule]) -> None:
         """Raises unless each schedule gives the reference's answer."""
         registry.install(job.extensions)
-        torch.backends.cuda.matmul.fp32_precision, torch.backends.cudnn.conv.fp32_precision = job.precisions  # type: ignore[attr-defined]
+        backends: Any = torch.backends
+        backends.cuda.matmul.fp32_precision, backends.cudnn.conv.fp32_precision = job.precisions
         if not job.engine.machine.is_gpu:
             torch.set_num_threads(job.engine.machine.threads)
         kept = self._kept[job] = self._kept.pop(job) if job in self._kept else self._set_up(job)

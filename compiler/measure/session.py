@@ -13,8 +13,6 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from functools import cached_property, partial
 
-import torch
-
 from tilewright.autotune.graph_search import Patience, Task, take_turns
 from tilewright.autotune.guide import ModelGuide
 from tilewright.autotune.journal import Journal
@@ -28,9 +26,8 @@ from tilewright.ir.printer import to_text
 from tilewright.ir.program import Kernel
 from tilewright.measure.location import default_storage
 from tilewright.measure.platforms import platform_of
-from tilewright.measure.worker import Job, Worker
+from tilewright.measure.worker import Worker, job_for
 from tilewright.options import Options
-from tilewright.passes import registry
 from tilewright.passes.canonical import Instance
 from tilewright.passes.pipeline import Optimised
 from tilewright.passes.ranges import for_range, ranges_of
@@ -174,8 +171,7 @@ class GraphSearch:
         from tilewright.autotune.kernel_search import KernelSearch
 
         kernel, study, session, engine = subject.kernel, subject.study, self.session, self.engine
-        precisions = (torch.backends.cuda.matmul.fp32_precision, torch.backends.cudnn.conv.fp32_precision)  # type: ignore[attr-defined]
-        job = Job(study.kernel, subject.cache, registry.export(), precisions, engine.identity, engine)
+        job = job_for(kernel, subject.cache, engine)
         measure = partial(session.worker.measure, job, deadline, partial(self._publish, deadline))
         history = [entry.trial for entry in session.journal.history(study.id)] if session.journal else []
         left = None if session.trials is None else max(session.trials - len(history), 0)

@@ -17,8 +17,13 @@ from multiprocessing import Pipe
 from pathlib import Path
 from typing import IO, Any
 
+import torch
+
 from tilewright.autotune.measure import OutOfTime, Rejected, State, Stop
 from tilewright.costmodel.records import CacheState
+from tilewright.ir.printer import to_text
+from tilewright.ir.program import Kernel
+from tilewright.passes import registry
 from tilewright.passes.schedule import Schedule
 from tilewright.runtime.engine import Engine
 
@@ -43,6 +48,12 @@ class Job:
     precisions: tuple[str, str]  # torch's, for a GPU's matmuls and convolutions
     identity: str
     engine: Engine = field(compare=False)
+
+
+def job_for(kernel: Kernel, cache: CacheState, engine: Engine) -> Job:
+    backends: Any = torch.backends
+    precisions = (backends.cuda.matmul.fp32_precision, backends.cudnn.conv.fp32_precision)
+    return Job(to_text(kernel), cache, registry.export(), precisions, engine.identity, engine)
 
 
 class Worker:
@@ -123,6 +134,7 @@ class _Process:
                 env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},
                 start_new_session=True,  # Ctrl-C is for the parent to handle
             )
+        self.pid = self._popen.pid
 
     def send(self, *request: Any) -> None:
         with contextlib.suppress(OSError):  # it has died, which waiting for the reply shows
@@ -139,7 +151,7 @@ class _Process:
     def kill(self) -> None:
         if self._popen.poll() is None:
             with contextlib.suppress(OSError):
-                os.killpg(self._popen.pid, signal.SIGKILL)  # with any compiler that it started
+                os.killpg(self.pid, signal.SIGKILL)  # with any compiler that it started
         self._popen.wait()
         self.connection.close()
         self._output.close()

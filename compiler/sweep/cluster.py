@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import os
 import queue
+import socket
 import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
@@ -17,6 +18,7 @@ from tilewright.sweep.spec import Point
 if TYPE_CHECKING:
     from tilewright.sweep.station import Outcome, Station
 
+CONNECT_SECONDS = 10
 DONE = "done"  # in place of the name of a journal's method
 
 
@@ -84,9 +86,12 @@ class Cluster:
             raise ClusterError("--ray needs Ray: install Tilewright's `ray` extra") from None
         self._ray = ray
         os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+        host, _, port = address.removeprefix("ray://").rpartition(":")
         try:
+            if host and port.isdigit():  # Ray itself would keep trying for minutes
+                socket.create_connection((host.strip("[]"), int(port)), CONNECT_SECONDS).close()
             ray.init(address, logging_level=logging.ERROR, log_to_driver=False, include_dashboard=False)
-        except (ConnectionError, ValueError, RuntimeError) as error:
+        except (OSError, ValueError, RuntimeError, OverflowError) as error:
             raise ClusterError(f"can't reach a Ray cluster at {address}: {error}") from None
 
     def close(self) -> None:

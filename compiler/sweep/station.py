@@ -13,7 +13,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map_only
 
 from tilewright.autotune.journal import Journal
 from tilewright.autotune.measure import Stop
@@ -21,18 +21,21 @@ from tilewright.autotune.storage import DatabaseError
 from tilewright.autotune.studies import Platform, Run, digest
 from tilewright.backend import compile_module
 from tilewright.bench.race import time_in_turns
+from tilewright.bundle.comparing import errors_between
+from tilewright.bundle.structure import map_leaves
 from tilewright.faults import FallbackWarning
 from tilewright.measure.platforms import has_real_timings, platform_of
 from tilewright.measure.session import GraphSearch, Session
 from tilewright.measure.worker import Worker
 from tilewright.options import Options, parse_options
 from tilewright.passes.pipeline import Optimised
-from tilewright.pipeline import plan_program
+from tilewright.pipeline import optimise_program
+from tilewright.planning import plan_kernels
 from tilewright.runtime.engine import Engine
 from tilewright.runtime.executable import executable
 from tilewright.sources import open_model
 from tilewright.sources.input_specs import parse_dtype
-from tilewright.sources.model import Model
+from tilewright.sources.model import Model, is_tensor
 from tilewright.sweep.kernels import open_kernel
 from tilewright.sweep.spec import Point
 from tilewright.targets import engine_for
@@ -176,7 +179,9 @@ def _race(point: Point, options: Options, tuner: _Tuner) -> tuple[float, float, 
     tuned, got = _compiled(model, point, options, tuner)
     if isinstance(tuner.stopped, DatabaseError):
         raise tuner.stopped
-    error = _relative_error(got, want)
+    if exact is not model:
+        got = map_leaves(got, lambda _, x: x.float() if is_tensor(x) and x.is_floating_point() else x)
+    error = max(errors_between(got, want).values(), default=0)
     contenders = {"eager": _bound(model.module, model, point), "predicted": predicted, "tuned": tuned}
     eager, before, after = (timing.seconds for timing in time_in_turns(contenders, RACE_SECONDS).values())
     return eager, before, after, error
@@ -202,19 +207,15 @@ def _compiled(model: Model, point: Point, options: Options, tuner: Tuner) -> tup
     with tuning_by(tuner), warnings.catch_warnings(action="error", category=FallbackWarning):
         if model.program:
             engine = _engine(point.device, options)
-            run = executable(plan_program(model.program, engine, options), engine)
-            call = _bound(lambda *inputs: run(list(inputs)), model, point)
+            optimised = optimise_program(model.program, engine, options, {})
+            run = executable(plan_kernels(optimised, engine, options), engine)
+            call = _bound(partial(_call_program, run), model, point)
         else:
             backend = partial(compile_module, options=options)
             call = _bound(torch.compile(model.module, backend=backend, dynamic=point.dynamic), model, point)
         return call, call()
 
 
-def _relative_error(got: Any, want: Any) -> float:
-    """The greatest among the outputs."""
-    outputs = ([x for x in tree_leaves(result) if isinstance(x, torch.Tensor)] for result in (got, want))
-    errors = [0.0]
-    for ours, theirs in zip(*outputs, strict=True):
-        ours, theirs = (x.cpu().double().nan_to_num(0, 0, 0) for x in (ours, theirs))
-        errors.append(float((ours - theirs).norm() / (theirs.norm() or 1)))
-    return max(errors)
+def _call_program(run: Callable[[list[Any]], list[Any]], *inputs: Any) -> Any:
+    outputs = run(list(inputs))
+    return outputs[0] if len(outputs) == 1 else tuple(outputs)

@@ -1,10 +1,20 @@
+import json
+import subprocess
+import time
+from contextlib import closing
+
+import optuna
 import torch
 
+from tilewright.autotune.database import Database
 from tilewright.capture.lower import lower
 from tilewright.capture.trace import trace
+from tilewright.cli import main
+from tilewright.measure.worker import Worker
 from tilewright.passes.canonical import Instance
 from tilewright.passes.machine import Machine
 from tilewright.passes.pipeline import optimise
+from tilewright.passes.vendor import VENDOR
 
 MACHINE = Machine(False, threads=4, vector_bytes=32, registers=16, l1_bytes=32 << 10, l2_bytes=512 << 10)
 
@@ -27,3 +37,52 @@ def instances_of(function, *inputs, machine=MACHINE, dynamic=False):
 def matmul_kernel(m, n, k, machine=MACHINE):
     (instance,) = instances_of(lambda a, b: a @ b, torch.ones(m, k), torch.ones(k, n), machine=machine)
     return instance.kernel
+
+
+def is_running(pid):
+    state = subprocess.run(["ps", "-o", "stat=", "-p", str(pid)], capture_output=True, text=True).stdout
+    return bool(state.strip()) and not state.strip().startswith("Z")
+
+
+def wait_until(condition, seconds=300):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+
+def stored(location):
+    with closing(Database(str(location))) as database:
+        return database.entries()
+
+
+def command(capsys, *arguments, code=0):
+    """What `tilewright ... --json` prints."""
+    assert main([*map(str, arguments), "--json"]) == code
+    return json.loads(capsys.readouterr().out)
+
+
+class MadeUpWorker:
+    """In place of the worker: runs nothing, and notes what it was asked. Most schedules beat the first."""
+
+    def __init__(self, monkeypatch):
+        self.calls, self.first = [], {}
+        for name in ("start", "wait"):
+            monkeypatch.setattr(Worker, name, lambda *_: None)
+        monkeypatch.setattr(Worker, "measure", self.measure)
+        monkeypatch.setattr("tilewright.measure.session.PATIENCE", 2)
+        monkeypatch.setattr("tilewright.measure.session.PATIENCE_PER_SECOND", 0.001)
+
+    def measure(self, job, deadline, meanwhile, schedules):
+        self.calls.append((job.kernel, schedules))
+        self.first.setdefault(job.kernel, schedules[0])
+        return [self.seconds(job.kernel, schedule) for schedule in schedules]
+
+    def seconds(self, kernel, schedule):
+        return 4e-6 if schedule in (self.first[kernel], VENDOR) else 3.6e-6
+
+
+def dashboard_trials(location):
+    """How many Optuna finds in each study."""
+    with closing(Database(str(location))) as database:
+        return sorted(study.n_trials for study in optuna.get_all_study_summaries(database.storage.url))
