@@ -2,19 +2,25 @@
 
 from __future__ import annotations
 
+import compileall
+import contextlib
+import shutil
 import tempfile
 import time
 from argparse import Namespace
 from collections.abc import Callable, Iterator
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
-from harness import GENERATED_ONLY, Row, checked_error, seconds_of
-from pretrained import MINILM, load, tokens
+from harness import GENERATED_ONLY, Row, checked_error, race, seconds_of
+from lanes import Lane, use_caches
 from processes import in_fresh_process, peak_mib
 from torch import Tensor, nn
+from workloads import Workload, workloads
 
+import tilewright.autotune
 import tilewright.backend
 
 Program = tuple[Callable[..., Tensor], list[Tensor]]
@@ -89,19 +95,45 @@ def scaling(settings: Namespace) -> Iterator[Row]:
             yield {"graph": make.__name__, "size": count, **in_fresh_process(_compile_cost, make, count)}
 
 
-@torch.no_grad()
-def _first_call(backend: str) -> float:
-    model, inputs = load(MINILM), tokens(1, 32)
-    options = {"tilewright": {**GENERATED_ONLY, "freeze": True}, "inductor": {"freezing": True}}.get(backend)
-    seconds, got = seconds_of(lambda: torch.compile(model, backend=backend, options=options)(**inputs)[0])
-    checked_error(backend, got, model(**inputs)[0])
-    return seconds
+def _first_call(workload: Workload, name: str, settings: Namespace) -> float | str:
+    with contextlib.closing(Lane(workload, name, settings)) as lane:
+        found = lane.ready()
+    return found.get("first call s", next(iter(found)))
 
 
 def first_call(settings: Namespace) -> Iterator[Row]:
-    """Frozen MiniLM's first call at 1 x 32 tokens. `aot_eager` only traces, which every backend must."""
-    for backend in ["aot_eager", "tilewright"] + ["inductor"] * settings.inductor:
-        with tempfile.TemporaryDirectory() as folder:
-            caches = {"TILEWRIGHT_CACHE_DIR": folder, "TORCHINDUCTOR_CACHE_DIR": folder}
-            cold, warm = (in_fresh_process(_first_call, backend, **caches) for _ in range(2))
-        yield {"backend": backend, "empty cache s": cold, "second process s": warm}
+    """Seconds for the first call in a new process: with empty caches, and then in a second process.
+
+    `aot_eager` only traces, which every backend must. "share" is our time beyond that over Inductor's.
+    """
+    # An installed package has its bytecode.
+    for package in (tilewright, tilewright.ir, tilewright.passes, tilewright.costmodel, tilewright.autotune):
+        compileall.compile_dir(Path(package.__file__).parent, quiet=1)
+    names = {"aot_eager": "aot_eager", "tilewright freeze": "tilewright", "Inductor freezing": "Inductor"}
+    for workload in (x for x in workloads(settings.only) if not x.trains):
+        row: Row = {"workload": workload.name}
+        for name in (name for name in names if name in (settings.contenders or names)):
+            with tempfile.TemporaryDirectory() as folder:
+                empty = Namespace(**vars(settings) | {"work": Path(folder)})
+                for column in (names[name], f"{names[name]} again"):
+                    row[column] = _first_call(workload, name, empty)
+        if all(isinstance(row.get(column), float) for column in names.values()):
+            tracing = min(row["aot_eager"], row["aot_eager again"])
+            row["share"] = f"{(row['tilewright'] - tracing) / (row['Inductor'] - tracing):.0%}"
+        yield row
+
+
+def overhead(settings: Namespace) -> Iterator[Row]:
+    """A thousand calls of `x + 1` on four elements, so a millisecond here is a microsecond a call."""
+    use_caches(settings.work, "overhead")
+    x = torch.randn(4)
+
+    def calls(function: Callable[[Tensor], Tensor]) -> Tensor:
+        for _ in range(1000):
+            result = function(x)
+        return result
+
+    functions = {"eager": lambda x: x + 1, "tilewright": torch.compile(lambda x: x + 1, backend="tilewright")}
+    if shutil.which("g++") or shutil.which("clang++"):
+        functions["Inductor"] = torch.compile(lambda x: x + 1)
+    yield race({name: partial(calls, function) for name, function in functions.items()})

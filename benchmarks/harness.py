@@ -2,41 +2,56 @@
 
 from __future__ import annotations
 
-import statistics
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import torch
 from torch.utils._pytree import tree_leaves
 
-from tilewright.backend import compile_module
-from tilewright.options import parse_options
+from tilewright.bench import race as turns
+from tilewright.bench.race import Timing
 
 Row = dict[str, Any]  # a line of a table, by column
 
 GENERATED_ONLY = {"strict": True, "library": False}
 TOLERANCE = 1e-4
-PAUSE_SECONDS = 0.02  # OpenMP's threads spin for a while after their work
-BURST_SECONDS = 0.05
-ROUNDS, MIN_ROUNDS = 11, 5
-ENOUGH_SECONDS = 4
 
 
 class Compiled:
-    """`torch.compile` with our backend, which also counts the graphs and their kernels."""
+    """`torch.compile` with our backend, which also keeps the plan of each graph."""
 
     def __init__(self, function: Callable[..., Any], dynamic: bool | None = False, **options: Any) -> None:
-        self.compiles = self.kernels = 0
-        parsed = parse_options(options)
+        from tilewright.backend import compile_module
+        from tilewright.options import parse_options
 
-        def observe(plan: Any, engine: Any) -> None:
-            self.compiles, self.kernels = self.compiles + 1, self.kernels + len(plan.launches)
-
-        def backend(module: torch.fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-            return compile_module(module, inputs, parsed, observe)
-
+        self.plans: list[Any] = []
+        backend = partial(
+            compile_module, options=parse_options(options), observe=lambda x, _: self.plans.append(x)
+        )
         self.run = torch.compile(function, backend=backend, dynamic=dynamic)
+
+    def __call__(self, *inputs: Any) -> Any:
+        return self.run(*inputs)
+
+    @property
+    def compiles(self) -> int:
+        return len(self.plans)
+
+    @property
+    def work(self) -> list[tuple[int, int]]:
+        """The operations of each kernel, and the bytes that it must move."""
+        from tilewright.passes.measures import bytes_moved, operations
+
+        kernels = (
+            x.kernel
+            for plan in self.plans
+            for step in plan.steps
+            for x in getattr(step, "parts", [step])
+            if hasattr(x, "kernel")
+        )
+        return [(operations(kernel), bytes_moved(kernel)) for kernel in kernels]
 
 
 def relative_error(got: Any, want: Any) -> float:
@@ -59,24 +74,12 @@ def seconds_of(function: Callable[[], Any]) -> tuple[float, Any]:
     return time.perf_counter() - start, result
 
 
+def as_rows(timings: Mapping[str, Timing]) -> dict[str, Row]:
+    return {name: {"ms": 1e3 * timing.seconds, "spread": timing.spread} for name, timing in timings.items()}
+
+
 def time_in_turns(contenders: Mapping[str, Callable[[], Any]]) -> dict[str, Row]:
-    """Each one's median over the rounds, and the distance between the quartiles as a share of it."""
-    samples: dict[str, list[float]] = {name: [] for name in contenders}
-    start = time.perf_counter()
-    for number in range(ROUNDS):
-        if number >= MIN_ROUNDS and time.perf_counter() - start > ENOUGH_SECONDS:
-            break
-        for name in list(contenders)[:: -1 if number % 2 else 1]:
-            time.sleep(PAUSE_SECONDS)
-            burst = [seconds_of(contenders[name])[0]]
-            while sum(burst) < BURST_SECONDS:
-                burst.append(seconds_of(contenders[name])[0])
-            # The first call wakes the threads and refills the caches.
-            samples[name].append(statistics.median(burst[1:] or burst))
-    quartiles = {name: statistics.quantiles(times, method="inclusive") for name, times in samples.items()}
-    return {
-        name: {"ms": 1e3 * mid, "spread": (high - low) / mid} for name, (low, mid, high) in quartiles.items()
-    }
+    return as_rows(turns.time_in_turns(contenders))
 
 
 def speed_columns(times: Mapping[str, Row]) -> Row:

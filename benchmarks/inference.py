@@ -1,8 +1,7 @@
-"""The speed of whole models, and of a plain matmul."""
+"""The speed of a plain matmul, of symbolic sizes, and of `generate()`."""
 
 from __future__ import annotations
 
-import copy
 import itertools
 import random
 from argparse import Namespace
@@ -11,39 +10,14 @@ from functools import partial
 from typing import Any
 
 import torch
-from harness import GENERATED_ONLY, Compiled, Row, checked_error, race, seconds_of
-from pretrained import CASES, MINILM, SMOLLM, load, tokens
+from harness import GENERATED_ONLY, Compiled, Row, checked_error, race
+from pretrained import MINILM, SMOLLM, load, tokens
 
 FROZEN = {**GENERATED_ONLY, "freeze": True}
 
 
 def first_output(model: Callable[..., Any], inputs: Mapping[str, Any]) -> Callable[[], torch.Tensor]:
     return lambda: model(**inputs)[0]
-
-
-def _compare(model: torch.nn.Module, inputs: Mapping[str, Any], options: Row, settings: Namespace) -> Row:
-    torch._dynamo.reset()
-    ours = Compiled(model, **options)
-    runners = {"eager": model, "tilewright": ours.run}
-    # This comes before any search, so that it takes the default schedules.
-    seconds, _ = seconds_of(first_output(ours.run, inputs))
-    if settings.search:
-        runners["search"] = Compiled(model, tune="search", budget=settings.search, **options).run
-    if settings.inductor:
-        with torch._inductor.config.patch(freezing=options.get("freeze", False)):
-            runners["Inductor"] = torch.compile(copy.deepcopy(model), dynamic=False)
-            runners["Inductor"](**inputs)
-    result = race({name: first_output(runner, inputs) for name, runner in runners.items()})
-    return {"kernels": ours.kernels, "compile s": seconds, **result}
-
-
-@torch.no_grad()
-def minilm(settings: Namespace) -> Iterator[Row]:
-    """all-MiniLM-L6-v2 in fp32. The batch of 8 is padded. `freeze` also sets `strict=True, library=False`."""
-    model = load(MINILM)
-    for options, (batch, length) in itertools.product((FROZEN, {}), ((1, 32), (8, 128))):
-        work = {"tokens": f"{batch} x {length}", "options": "freeze" if options else "none"}
-        yield work | _compare(model, tokens(batch, length), options, settings)
 
 
 @torch.no_grad()
@@ -54,23 +28,8 @@ def matmul(settings: Namespace) -> Iterator[Row]:
     operands = torch.randn(size, size), torch.randn(size, size)
     runners = {"torch.mm": torch.mm, "tilewright": Compiled(lambda a, b: a @ b, **GENERATED_ONLY).run}
     runners["tilewright"](*operands)
-    if settings.search:
-        runners["search"] = Compiled(
-            lambda a, b: a @ b, tune="search", budget=settings.search, **GENERATED_ONLY
-        ).run
     result = race({name: partial(runner, *operands) for name, runner in runners.items()})
     yield {"size": f"{size}^3", **result, "GFLOP/s": 2 * size**3 / result["tilewright"]["ms"] / 1e6}
-
-
-@torch.no_grad()
-def models(settings: Namespace) -> Iterator[Row]:
-    """Pretrained models in fp32, with `freeze=True, strict=True, library=False`."""
-    for case, attention in [(x, attention) for x in CASES for attention in x.attention]:
-        if settings.only.lower() in f"{case.name} {attention}".lower():
-            model = load(case.repository, case.kind, attn_implementation=attention)
-            shape, inputs = case.inputs()
-            work = {"model": case.name, "attention": attention or "", "input": shape}
-            yield work | _compare(model, inputs, FROZEN, settings)
 
 
 @torch.no_grad()

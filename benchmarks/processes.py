@@ -8,6 +8,7 @@ import math
 import multiprocessing
 import os
 import re
+import sys
 import tempfile
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
@@ -51,15 +52,14 @@ def resident_mib() -> float:
     return _status_mib("VmRSS")
 
 
-def peak_mib(function: Callable[[], Any]) -> float:
-    """The most memory that a call needs above what the process holds at rest."""
-    from tilewright.cpu import arena
-
-    arena._idle.clear()  # working memory that earlier calls kept must count too
+def peak_mib(function: Callable[[], Any], above: float | None = None) -> float:
+    """The most memory that the process holds during a call, by default above what it holds at rest."""
+    if arena := sys.modules.get("tilewright.cpu.arena"):
+        arena._idle.clear()  # working memory that earlier calls kept must count too
     resting = resident_mib()
     Path("/proc/self/clear_refs").write_text("5")  # resets this process's peak
     function()
-    return _status_mib("VmHWM") - resting
+    return _status_mib("VmHWM") - (resting if above is None else above)
 
 
 def others_cpu_seconds() -> float:

@@ -1,10 +1,15 @@
-"""Results as JSON, and Markdown tables from that: `python benchmarks/results.py FILE` prints them again."""
+"""Results as JSON, and Markdown tables from that.
+
+`python benchmarks/results.py FILE` prints the tables again. With a Markdown page as a second argument, it
+replaces those between the page's `<!-- table NAME -->` and `<!-- end -->` lines, and draws race.png beside it.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import datetime
 import importlib.metadata
+import importlib.util
 import json
 import os
 import platform
@@ -13,8 +18,12 @@ import sys
 from pathlib import Path
 from typing import Any
 
+import standings
+
+from tilewright.files import write_file
+
 FORMAT_VERSION = 1
-PACKAGES = ("tilewright", "torch", "llvmlite", "transformers")
+PACKAGES = ("tilewright", "torch", "llvmlite", "transformers", "onnxruntime", "openvino")
 
 
 def describe_machine(threads: int) -> dict[str, Any]:
@@ -30,14 +39,16 @@ def describe_machine(threads: int) -> dict[str, Any]:
         "threads": threads,
         "system": platform.platform(),
         "python": platform.python_version(),
-        **{name: importlib.metadata.version(name) for name in PACKAGES},
+        **{name: importlib.metadata.version(name) for name in PACKAGES if importlib.util.find_spec(name)},
     }
 
 
 def _cell(column: str, value: Any) -> str:
+    if isinstance(value, dict) and "ms" not in value:
+        return "skipped" if "skipped" in value else "failed"
     if isinstance(value, dict):
         return f"{_number(value['ms'])} ms ± {value['spread'] / 2:.0%}"
-    if column.startswith("against") and isinstance(value, float):
+    if "against" in column and isinstance(value, float):
         return f"{value:.2f}x"
     return _number(value) if isinstance(value, float) else str(value)
 
@@ -48,25 +59,64 @@ def _number(value: float) -> str:
     return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
 
 
+def table(rows: list[dict[str, Any]]) -> str:
+    columns = list(dict.fromkeys(column for row in rows for column in row))
+    cells = [[_cell(column, row.get(column, "")) for column in columns] for row in rows]
+    return "".join(f"| {' | '.join(line)} |\n" for line in (columns, ["---"] * len(columns), *cells))
+
+
+def tables(name: str, result: dict[str, Any]) -> str:
+    if not (rows := result["rows"]):
+        return ""
+    if name != "race":
+        return table(rows)
+    return "\n".join(f"**{title}**\n\n{table(part)}" for title, part in standings.tables(rows).items())
+
+
 def section(name: str, result: dict[str, Any]) -> str:
-    lines = [f"### {name}", "", result["about"], ""]
-    if rows := result["rows"]:
-        columns = list(dict.fromkeys(column for row in rows for column in row))
-        cells = [[_cell(column, row.get(column, "")) for column in columns] for row in rows]
-        lines += [f"| {' | '.join(line)} |" for line in (columns, ["---"] * len(columns), *cells)] + [""]
-    return "\n".join(lines + [f"**Warning:** {warning}\n" for warning in result["warnings"]])
+    warnings = [f"**Warning:** {warning}\n" for warning in result["warnings"]]
+    return "\n".join([f"### {name}", "", result["about"], "", tables(name, result), *warnings])
 
 
 def heading(machine: dict[str, Any]) -> str:
     return ", ".join(f"{key}: {value}" for key, value in machine.items()) + "\n"
 
 
-def save(path: Path, machine: dict[str, Any], results: dict[str, Any]) -> None:
+def load(path: Path) -> dict[str, Any]:
+    saved = json.loads(path.read_text(encoding="utf-8-sig"))
+    if saved.get("version") != FORMAT_VERSION:
+        raise SystemExit(f"{path} has results of version {saved.get('version')}, not {FORMAT_VERSION}")
+    return saved
+
+
+def save(path: Path, machine: dict[str, Any], name: str, result: dict[str, Any], keep_rows: bool) -> None:
+    """The file's other benchmarks stay if they are from this machine. So, with `keep_rows`, do other workloads."""
+    saved = load(path) if path.exists() else {"machine": {}}
+    results = saved["benchmarks"] if saved["machine"] | {"date": ""} == machine | {"date": ""} else {}
+    if keep_rows and name in results and all("workload" in row for row in result["rows"]):
+        rows = {row.get("workload"): row for row in (*results[name]["rows"], *result["rows"])}
+        result = result | {
+            "rows": list(rows.values()),
+            "warnings": results[name]["warnings"] + result["warnings"],
+        }
+    content = {"version": FORMAT_VERSION, "machine": machine, "benchmarks": results | {name: result}}
     path.parent.mkdir(parents=True, exist_ok=True)
-    content = {"version": FORMAT_VERSION, "machine": machine, "benchmarks": results}
-    path.write_text(json.dumps(content, indent=2) + "\n")
+    write_file(path, (json.dumps(content, indent=1) + "\n").encode())
+
+
+def update_page(page: Path, results: dict[str, Any]) -> None:
+    text = page.read_text(encoding="utf-8")
+    for name, result in results.items():
+        place = rf"(?s)(?<=<!-- table {name} -->\n).*?(?=<!-- end -->)"
+        text = re.sub(place, f"\n{tables(name, result)}\n".replace("\\", r"\\"), text)
+    write_file(page, text.encode())
+    if "race" in results:
+        standings.plot(results["race"]["rows"], page.with_name("race.png"))
 
 
 if __name__ == "__main__":
-    saved = json.loads(Path(sys.argv[1]).read_text())
-    print(heading(saved["machine"]), *(section(*item) for item in saved["benchmarks"].items()), sep="\n")
+    saved = load(Path(sys.argv[1]))
+    if len(sys.argv) > 2:
+        update_page(Path(sys.argv[2]), saved["benchmarks"])
+    else:
+        print(heading(saved["machine"]), *(section(*item) for item in saved["benchmarks"].items()), sep="\n")

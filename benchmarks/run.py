@@ -17,21 +17,27 @@ from typing import Any
 import attention
 import compile_cost
 import inference
+import lanes
+import llama_cpp
+import racing
 import results
 import serving
 import torch
 import training
+from contenders import CONTENDERS
 from harness import Row
 from processes import in_fresh_process, others_cpu_seconds
 
 Benchmark = Callable[[argparse.Namespace], Iterator[Row]]
 
+RACE = (racing.race, llama_cpp.decode, compile_cost.first_call, compile_cost.overhead)
 BENCHMARKS: dict[str, Benchmark] = {
     function.__name__: function
     for function in (
-        *(inference.minilm, inference.matmul, inference.models, inference.shapes, inference.generate),
+        *RACE,
+        *(inference.matmul, inference.shapes, inference.generate),
         *(attention.attention, attention.attention_memory, attention.decoding),
-        *(compile_cost.scaling, compile_cost.first_call, training.finetune, serving.threads),
+        *(compile_cost.scaling, training.finetune, serving.threads),
     )
 }
 MAX_OTHER_CORES = 0.1
@@ -46,12 +52,14 @@ def collect(name: str, settings: argparse.Namespace) -> tuple[list[Row], list[st
         traceback.print_exc()
         first_line = str(error).strip().partition("\n")[0]
         return rows, [f"failed with {type(error).__name__}: {first_line}"]
+    finally:
+        lanes.stop_server()
     return rows, []
 
 
 def run(name: str, settings: argparse.Namespace) -> dict[str, Any]:
     start, others = time.perf_counter(), others_cpu_seconds()
-    environment = {"OMP_NUM_THREADS": str(settings.threads), "TORCHINDUCTOR_COMPILE_THREADS": "1"}
+    environment = {"OMP_NUM_THREADS": str(settings.threads)}
     try:
         rows, warnings = in_fresh_process(collect, name, settings, **environment)
     except RuntimeError as error:
@@ -65,25 +73,40 @@ def run(name: str, settings: argparse.Namespace) -> dict[str, Any]:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", help=f"all, unless some are named: {', '.join(BENCHMARKS)}")
+    race = [function.__name__ for function in RACE]
     parser.add_argument(
-        "--inductor", action="store_true", help="add Inductor as a peer; it needs a C++ compiler"
+        "names", nargs="*", default=race, help=f"by default the first four of: {', '.join(BENCHMARKS)}"
     )
-    parser.add_argument("--search", type=float, metavar="SECONDS", help="add tune='search' with this budget")
     parser.add_argument(
-        "--only", default="", metavar="TEXT", help="in models and scaling, rows with this text"
+        "--only", default="", metavar="A,B", help="workloads, or graphs of scaling, with these words"
     )
+    parser.add_argument(
+        "--contenders", nargs="+", choices=CONTENDERS, help="in race and first_call; by default all"
+    )
+    parser.add_argument("--budget", type=float, default=45, help="seconds for each of our searches")
+    parser.add_argument(
+        "--work", type=Path, default=Path("build/bench"), help="keeps what contenders compile"
+    )
+    parser.add_argument(
+        "--jobs",
+        type=int,
+        default=1,
+        help="contenders that load at once; over 1 only when --work has their tuning",
+    )
+    parser.add_argument("--inductor", action="store_true", help="add Inductor as a peer in attention")
     parser.add_argument("--threads", type=int, default=torch.get_num_threads())
     parser.add_argument("--json", type=Path, default=Path("build/benchmarks.json"))
     settings = parser.parse_args()
     if unknown := [name for name in settings.names if name not in BENCHMARKS]:
         parser.error(f"no benchmark named {', '.join(unknown)}; there are: {', '.join(BENCHMARKS)}")
 
+    settings.work = settings.work.resolve()
+    settings.work.mkdir(parents=True, exist_ok=True)
     machine, done = results.describe_machine(settings.threads), {}
     print(results.heading(machine), flush=True)
-    for name in settings.names or BENCHMARKS:
+    for name in settings.names:
         done[name] = run(name, settings)
-        results.save(settings.json, machine, done)
+        results.save(settings.json, machine, name, done[name], keep_rows=bool(settings.only))
         print(results.section(name, done[name]), flush=True)
     print(f"{sum(result['seconds'] for result in done.values()):.0f} s; saved in {settings.json}")
     return any(result["failed"] for result in done.values())

@@ -1,0 +1,102 @@
+"""A contender in a process of its own, so that no thread pool, allocator or global setting is shared."""
+
+from __future__ import annotations
+
+import contextlib
+import multiprocessing.forkserver
+import os
+import time
+import traceback
+from argparse import Namespace
+from collections.abc import Callable
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+import torch
+from contenders import CONTENDERS, Entry, Skipped
+from harness import Row
+from processes import peak_mib, resident_mib
+from torch.utils._pytree import tree_map
+from workloads import Workload
+
+from tilewright.bench.race import burst_seconds
+
+CLOSING_SECONDS = 5
+
+# Importing these once saves seconds for each lane.
+_context = multiprocessing.get_context("forkserver")
+_context.set_forkserver_preload(["torch", "torch._dynamo", "transformers.modeling_utils"])
+
+
+class Lane:
+    """Starts at once. `ready` waits for its first call, and `sample` times one burst of calls."""
+
+    def __init__(self, workload: Workload, name: str, settings: Namespace) -> None:
+        self._pipe, theirs = _context.Pipe()
+        self._process = _context.Process(target=_serve, args=(theirs, workload, name, settings))
+        self._process.start()
+        theirs.close()
+
+    def ready(self) -> Row:
+        """What `_start` found, or else why it was "skipped" or has "failed"."""
+        try:
+            return self._pipe.recv()
+        except EOFError:
+            return {"failed": "its process died"}
+
+    def sample(self) -> float:
+        self._pipe.send(True)
+        return self._pipe.recv()
+
+    def close(self) -> None:
+        """It ends by itself, so that it takes its compile workers along."""
+        self._pipe.close()
+        self._process.join(CLOSING_SECONDS)
+        self._process.kill()
+
+
+def stop_server() -> None:
+    """Only once it is waited for does the lanes' CPU time count as this process's, and not as other work."""
+    multiprocessing.forkserver._forkserver._stop()
+
+
+def use_caches(folder: Path, name: str) -> None:
+    """What a search has measured must not reach the contenders that are said to measure nothing."""
+    searched = name in ("tilewright search", "tilewright no library")
+    os.environ["TILEWRIGHT_CACHE_DIR"] = str(folder / ("searched" if searched else "predicted"))
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(folder / "inductor")
+
+
+def _start(workload: Workload, name: str, settings: Namespace) -> tuple[Callable[[], Any], Row]:
+    use_caches(settings.work, name)
+    torch.set_num_threads(settings.threads)
+    empty = resident_mib()
+    model, inputs = workload.build()
+    start = time.perf_counter()
+    forward = CONTENDERS[name](Entry(workload, model, inputs, settings.work, settings.budget))
+    step = workload.step(model, forward, inputs)
+    answer = tree_map(lambda x: x.float().numpy().copy(), step())
+    seconds = time.perf_counter() - start
+    del model  # a peer that runs from a file needs no weights of torch's
+    memory = peak_mib(step, above=empty)
+    return step, {
+        "answer": answer,
+        "first call s": seconds,
+        "MiB": memory,
+        "work": getattr(forward, "work", []),
+    }
+
+
+def _serve(pipe: Connection, workload: Workload, name: str, settings: Namespace) -> None:
+    try:
+        step, found = _start(workload, name, settings)
+    except Skipped as reason:
+        return pipe.send({"skipped": str(reason)})
+    except Exception as error:
+        traceback.print_exc()
+        return pipe.send({"failed": f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"})
+    pipe.send(found)
+    with contextlib.suppress(EOFError):
+        while pipe.recv():
+            pipe.send(burst_seconds(step))

@@ -1,0 +1,137 @@
+"""Low-bit decoding against llama.cpp, whose programs must be on PATH."""
+
+from __future__ import annotations
+
+import json
+import os
+import shutil
+import subprocess
+from argparse import Namespace
+from collections.abc import Callable, Iterator
+from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import torch
+from harness import Compiled, Row, as_rows, seconds_of
+from lanes import use_caches
+from pretrained import SMOLLM, load
+
+from tilewright.bench.race import sample_in_turns
+
+PROMPT = "The capital of France is"
+TOKENS, CHECKED_TOKENS = 64, 16
+PAIRS = {"int4g32": "Q4_0", "int8g32": "Q8_0"}
+
+
+def write_gguf(path: Path, kind: str, model: Any, tokenizer: Any) -> None:
+    """Every matrix is in the format `kind`, and the tied embedding is stored once."""
+    import gguf
+
+    config, partial_path = model.config, path.with_suffix(".partial")
+    writer = gguf.GGUFWriter(partial_path, "llama")
+    writer.add_context_length(config.max_position_embeddings)
+    writer.add_embedding_length(config.hidden_size)
+    writer.add_block_count(config.num_hidden_layers)
+    writer.add_feed_forward_length(config.intermediate_size)
+    writer.add_head_count(config.num_attention_heads)
+    writer.add_head_count_kv(config.num_key_value_heads)
+    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
+    writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("smollm")
+    writer.add_token_list(tokenizer.convert_ids_to_tokens(range(config.vocab_size)))
+    merges = json.loads(tokenizer.backend_tokenizer.to_str())["model"]["merges"]
+    writer.add_token_merges([" ".join(pair) for pair in merges])
+    writer.add_bos_token_id(config.bos_token_id)
+    writer.add_eos_token_id(config.eos_token_id)
+    writer.add_add_bos_token(False)
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
+    for name, weight in model.named_parameters():
+        if name.endswith(("q_proj.weight", "k_proj.weight")):  # llama.cpp rotates neighbours, not halves
+            weight = weight.unflatten(0, (-1, 2, config.head_dim // 2)).transpose(1, 2).flatten(0, 2)
+        stored = gguf.GGMLQuantizationType[kind if weight.dim() == 2 else "F32"]
+        data = gguf.quantize(weight.detach().numpy(), stored)
+        writer.add_tensor(names.get_name(name, try_suffixes=(".weight",)), data, raw_dtype=stored)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    partial_path.rename(path)
+
+
+def _output(*command: object) -> str:
+    return subprocess.run(list(map(str, command)), capture_output=True, text=True, check=True).stdout
+
+
+def _llama_seconds(path: Path, threads: int) -> float:
+    """Of the tokens alone: llama-bench times neither loading nor its warm-up."""
+    report = _output("llama-bench", "-m", path, "-p", 0, "-n", TOKENS, "-r", 1, "-t", threads, "-o", "json")
+    return json.loads(report)[0]["avg_ns"] / 1e9
+
+
+def _generator(model: Any, forward: Callable[..., Any], prompt: list[int]) -> Callable[[], list[int]]:
+    """Greedy decoding from an empty cache. The prompt too goes in a token at a time."""
+    from transformers import StaticCache
+
+    config = model.config
+    cache = StaticCache(config=config, max_cache_len=TOKENS)
+    cache.early_initialization(1, config.num_key_value_heads, config.head_dim, torch.float32, model.device)
+
+    def generate() -> list[int]:
+        cache.reset()
+        tokens = list(prompt)
+        for position in range(TOKENS):
+            ids = torch.tensor([[tokens[position]]])
+            chosen = forward(input_ids=ids, past_key_values=cache).logits.numpy().argmax()
+            tokens += [int(chosen)] * (position + 1 == len(tokens))
+        return tokens
+
+    return generate
+
+
+@torch.no_grad()
+def decode(settings: Namespace) -> Iterator[Row]:
+    """SmolLM2-135M decodes 64 tokens from an empty cache. llama.cpp rounds activations to int8.
+
+    "same" counts the first of 16 greedy tokens that are those of eager in fp32.
+    """
+    from transformers import AutoTokenizer
+
+    use_caches(settings.work, "decode")
+    model, tokenizer = load(SMOLLM, "AutoModelForCausalLM"), AutoTokenizer.from_pretrained(SMOLLM)
+    prompt = tokenizer(PROMPT).input_ids
+    greedy = {"do_sample": False, "max_new_tokens": CHECKED_TOKENS, "min_new_tokens": CHECKED_TOKENS}
+    want = model.generate(torch.tensor([prompt]), **greedy)[0].tolist()
+
+    def same(name: str, tokens: list[int]) -> int:
+        if (count := len(os.path.commonprefix([tokens, want])) - len(prompt)) < 1:  # type: ignore[list-item]
+            raise AssertionError(f"{name} continues the prompt with {tokenizer.decode(tokens)!r}")
+        return count
+
+    for weights, kind in PAIRS.items():
+        samplers, facts = {}, {}
+        if shutil.which("llama-bench") and find_spec("gguf"):
+            if not (path := settings.work / f"SmolLM2-{kind}.gguf").exists():
+                write_gguf(path, kind, model, tokenizer)
+            text = _output("llama-simple", "-m", path, "-n", CHECKED_TOKENS, PROMPT)
+            facts["llama.cpp"] = {
+                "same": same("llama.cpp", tokenizer(text).input_ids),
+                "MB": path.stat().st_size / 1e6,
+            }
+            samplers["llama.cpp"] = partial(_llama_seconds, path, settings.threads)
+        for name, activations in (("tilewright", None), ("tilewright, int8 activations", "int8")):
+            ours = Compiled(model, weights=weights, activations=activations, strict=True)
+            generate = _generator(model, ours.run, prompt)
+            facts[name] = {"same": same(name, generate()), "MB": sum(moved for _, moved in ours.work) / 1e6}
+            samplers[name] = lambda generate=generate: seconds_of(generate)[0]
+        times = as_rows(sample_in_turns(samplers))
+        for name, fact in facts.items():
+            row = {
+                "contender": f"{name}, {kind if name == 'llama.cpp' else weights}",
+                **fact,
+                "time": times[name],
+            }
+            against = times["llama.cpp"]["ms"] / times[name]["ms"] if "llama.cpp" in times else "skipped"
+            yield row | {"tokens/s": 1e3 * TOKENS / times[name]["ms"], "against llama.cpp": against}

@@ -1,0 +1,67 @@
+"""The race against what a user would pick instead."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from argparse import Namespace
+from collections.abc import Iterator
+
+import torch
+from contenders import OURS, PEERS
+from harness import Row, as_rows, checked_error
+from lanes import Lane
+from torch.utils._pytree import tree_map
+from workloads import Workload, workloads
+
+from tilewright.bench.peaks import measure_peaks
+from tilewright.bench.race import sample_in_turns
+
+PAUSE_SECONDS = 0.06  # ONNX Runtime's threads spin for longer than OpenMP's
+ENOUGH_SECONDS = 12
+
+
+def race(settings: Namespace) -> Iterator[Row]:
+    """Whole models against every peer. Each contender has a process of its own, and they take turns."""
+    for workload in workloads(settings.only):
+        names = [name for name in PEERS | OURS if name == "eager" or name in (settings.contenders or [name])]
+        if workload.trains:  # nothing is frozen in training
+            names = [name for name in names if name not in ("Inductor freezing", "tilewright freeze")]
+        yield {"workload": workload.name, "budget": settings.budget, **_race(workload, names, settings)}
+
+
+def _race(workload: Workload, names: list[str], settings: Namespace) -> Row:
+    lanes: dict[str, Lane] = {}
+    found: dict[str, Row] = {}
+    with contextlib.ExitStack() as stack:
+        for name in names:
+            if len(starting := [other for other in lanes if other not in found]) == settings.jobs:
+                found[starting[0]] = lanes[starting[0]].ready()
+            print(f"{workload.name}: starting {name}", file=sys.stderr)
+            lanes[name] = stack.enter_context(contextlib.closing(Lane(workload, name, settings)))
+        found |= {name: lane.ready() for name, lane in lanes.items() if name not in found}
+        want = found["eager"]["answer"]
+        found = {name: _checked(name, result, want, workload) for name, result in found.items()}
+        samplers = {name: lanes[name].sample for name in names if "error" in found[name]}
+        times = as_rows(sample_in_turns(samplers, ENOUGH_SECONDS, PAUSE_SECONDS))
+    work = {name: result.pop("work", None) for name, result in found.items()}
+    peaks = measure_peaks()
+    for name in filter(work.get, times):
+        times[name]["least ms"] = 1e3 * sum(peaks.least_seconds(*kernel) for kernel in work[name])
+    return {name: found[name] | times.get(name, {}) for name in names}
+
+
+def _checked(name: str, result: Row, want: object, workload: Workload) -> Row:
+    """A peer that is wrong or fails is reported. If it is one of ours, the race stops."""
+    try:
+        if "failed" in result:
+            raise AssertionError(f"{name} failed: {result['failed']}")
+        if "answer" not in result:
+            return result
+        answers = tree_map(torch.as_tensor, (result["answer"], want))
+        error = checked_error(name, *answers, workload.tolerance)
+    except AssertionError as problem:
+        if name in OURS:
+            raise
+        return {"failed": str(problem)}
+    return {"error": error, "MiB": result["MiB"], "work": result["work"]}

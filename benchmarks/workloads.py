@@ -1,0 +1,94 @@
+"""The work that contenders race on."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from pretrained import MINILM, SMOLLM, load, tokens
+
+CLASSES = 4
+
+
+class FirstOutput(torch.nn.Module):
+    """Tensors in, by position, and one tensor out, as exporters want it."""
+
+    def __init__(self, model: torch.nn.Module, names: list[str], settings: dict[str, Any]) -> None:
+        super().__init__()
+        self.model, self.names, self.settings = model, names, settings
+
+    def forward(self, *inputs: torch.Tensor) -> torch.Tensor:
+        return self.model(**dict(zip(self.names, inputs, strict=True)), **self.settings)[0]
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    repository: str
+    kind: str
+    tokens: tuple[int, int] | None = None  # an image otherwise
+    dtype: torch.dtype = torch.float32
+
+    @property
+    def trains(self) -> bool:
+        return self.kind == "AutoModelForSequenceClassification"
+
+    @property
+    def tolerance(self) -> float:
+        return 1e-4 if self.dtype is torch.float32 else 5e-2
+
+    def build(self) -> tuple[torch.nn.Module, tuple[torch.Tensor, ...]]:
+        """The same weights and inputs in every process."""
+        torch.manual_seed(0)
+        inputs = (
+            tokens(*self.tokens)
+            if self.tokens
+            else {"pixel_values": torch.randn(1, 3, 224, 224).to(self.dtype)}
+        )
+        settings = {"use_cache": False} if self.kind == "AutoModelForCausalLM" else {}
+        if self.trains:
+            inputs["labels"] = torch.randint(CLASSES, self.tokens[:1])
+        model = load(self.repository, self.kind, **({"num_labels": CLASSES} if self.trains else {}))
+        return FirstOutput(model.to(self.dtype), list(inputs), settings).eval(), tuple(inputs.values())
+
+    def step(self, model: torch.nn.Module, forward: Callable[..., Any], inputs: tuple) -> Callable[[], Any]:
+        """What is timed. A training step is forward, backward and torch's fused AdamW, with dropout off."""
+        if not self.trains:
+            return torch.no_grad()(lambda: forward(*inputs))
+        parameters = list(model.parameters())
+        optimiser = torch.optim.AdamW(parameters, lr=1e-6, fused=True)
+
+        def train() -> tuple[torch.Tensor, torch.Tensor]:
+            optimiser.zero_grad()
+            loss = forward(*inputs)
+            loss.backward()
+            optimiser.step()
+            return loss.detach(), parameters[1].grad
+
+        return train
+
+
+_FP32 = (
+    Workload("MiniLM 1x32", MINILM, "AutoModel", (1, 32)),
+    Workload("MiniLM 8x128", MINILM, "AutoModel", (8, 128)),
+    Workload("distilgpt2 1x128", "distilbert/distilgpt2", "AutoModelForCausalLM", (1, 128)),
+    Workload("SmolLM2 1x128", SMOLLM, "AutoModelForCausalLM", (1, 128)),
+    Workload("SmolLM2 1x1", SMOLLM, "AutoModelForCausalLM", (1, 1)),
+    Workload("ViT-B", "google/vit-base-patch16-224", "AutoModelForImageClassification"),
+    Workload("ResNet-50", "microsoft/resnet-50", "AutoModelForImageClassification"),
+)
+
+
+def workloads(only: str = "") -> list[Workload]:
+    """Those whose names contain any of the comma-separated texts. bf16 is raced where the CPU multiplies it."""
+    from tilewright.cpu.target import host
+
+    has_bf16 = not {"+avx512bf16", "+amx-bf16", "+bf16"}.isdisjoint(host().features)
+    halves = [replace(x, name=f"{x.name} bf16", dtype=torch.bfloat16) for x in _FP32 if has_bf16]
+    training = Workload("MiniLM training 8x64", MINILM, "AutoModelForSequenceClassification", (8, 64))
+    wanted = only.lower().split(",")
+    return [
+        x for x in (*_FP32, *halves, training) if any(f"{text} " in f"{x.name.lower()} " for text in wanted)
+    ]
