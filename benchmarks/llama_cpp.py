@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import json
-import os
+import operator
 import shutil
 import subprocess
 from argparse import Namespace
 from collections.abc import Callable, Iterator
 from functools import partial
 from importlib.util import find_spec
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -106,7 +107,7 @@ def decode(settings: Namespace) -> Iterator[Row]:
     want = model.generate(torch.tensor([prompt]), **greedy)[0].tolist()
 
     def same(name: str, tokens: list[int]) -> int:
-        if (count := len(os.path.commonprefix([tokens, want])) - len(prompt)) < 1:  # type: ignore[list-item]
+        if (count := len(list(takewhile(bool, map(operator.eq, tokens, want)))) - len(prompt)) < 1:
             raise AssertionError(f"{name} continues the prompt with {tokenizer.decode(tokens)!r}")
         return count
 

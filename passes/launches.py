@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
@@ -27,6 +28,7 @@ def written_box(kernel: Kernel) -> Box | None:
 
 @dataclass
 class Group(Generic[T]):
+    kind: Hashable  # all members have the same
     members: list[T] = field(default_factory=list)
     reads: set[str] = field(default_factory=set)
     operands: int = 0
@@ -56,15 +58,21 @@ def _hull(first: Box, second: Box) -> Box:
 
 
 def join(
-    groups: list[Group[T]], member: T, reads: set[str], writes: set[str], box: Box | None, most_operands: int
+    groups: list[Group[T]],
+    member: T,
+    reads: set[str],
+    writes: set[str],
+    box: Box | None,
+    most_operands: int,
+    kind: Hashable,
 ) -> None:
     """Add to the earliest recent group that comes after everything the member depends on, or to a new one."""
     chosen = None
     for group in reversed(groups[-LOOKBACK:]):
         if not group.admits(reads, writes, box):
             break
-        if group.operands < most_operands:
+        if group.operands < most_operands and group.kind == kind:
             chosen = group
     if chosen is None:
-        groups.append(chosen := Group())
+        groups.append(chosen := Group(kind))
     chosen.add(member, reads, writes, box)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Hashable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -32,6 +32,7 @@ class Part:
     kernel: Kernel
     schedule: Schedule
     origins: tuple[Origin, ...]
+    launch_class: Hashable = None
 
     @cached_property
     def writes(self) -> frozenset[str]:
@@ -93,7 +94,7 @@ def make_plan(optimised: Optimised, scheduled: Mapping[Kernel, Scheduled]) -> Pl
                 steps.append(part)
             elif isinstance(step, Instance):
                 box = step.box if part.writes == {step.name} else None
-                join(groups, part, set(part.reads), set(part.writes), box, most_operands)
+                join(groups, part, set(part.reads), set(part.writes), box, most_operands, part.launch_class)
     end_launches()
 
     def launches(instance: Instance) -> tuple[Launch, ...]:
@@ -150,8 +151,8 @@ def parts_of(instance: Instance, scheduled: Scheduled, inputs: Collection[str] =
                 VendorCall(piece.target, arguments, piece.kwargs, result, instance.origins, instance.kernel)
             )
             continue
-        for program, kernel in zip(piece.programs, piece.kernels, strict=True):
+        for program, kernel, kind in zip(piece.programs, piece.kernels, piece.launch_classes, strict=True):
             sizes = tuple(instance.sizes[symbol] for symbol in program.symbols)
             places = tuple(map(operand, program.tensors))
-            parts.append(Part(program, places, sizes, kernel, piece.schedule, instance.origins))
+            parts.append(Part(program, places, sizes, kernel, piece.schedule, instance.origins, kind))
     return parts

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -9,7 +10,7 @@ from tilewright.ir.program import Call, Kernel
 from tilewright.ir.tile import TileProgram
 from tilewright.passes.cpu_space import cpu_space
 from tilewright.passes.gpu_space import gpu_space
-from tilewright.passes.gpu_tiles import tile_for_gpu
+from tilewright.passes.gpu_tiles import launch_class, tile_for_gpu
 from tilewright.passes.grid import arrange_grid, grid_choices
 from tilewright.passes.machine import Machine
 from tilewright.passes.nesting import nest
@@ -34,6 +35,7 @@ class Scheduled:
     schedule: Schedule
     programs: tuple[TileProgram, ...]
     kernels: tuple[Kernel, ...]  # what each program computes
+    launch_classes: tuple[Hashable, ...] = ()  # on a GPU, programs share a launch only where theirs are equal
     # With the vendor's kernel there are no programs, but its calls between kernels of ours.
     pieces: tuple[Scheduled | Call, ...] = ()
     ends_in_copy: bool = False  # the last piece only copies the result of the one before it
@@ -45,7 +47,10 @@ def apply_schedule(kernel: Kernel, schedule: Schedule, machine: Machine) -> Sche
     schedule = space_of(kernel, machine).complete(schedule)
     programs, kernels = (tile_for_gpu if machine.is_gpu else _tile_for_cpu)(kernel, schedule, machine)
     dump("tile" if machine.is_gpu else "nest", *programs)
-    return Scheduled(schedule, tuple(run_registered("tiles", program) for program in programs), kernels)
+    classes = tuple(launch_class(own, schedule) if machine.is_gpu else None for own in kernels)
+    return Scheduled(
+        schedule, tuple(run_registered("tiles", program) for program in programs), kernels, classes
+    )
 
 
 def _with_vendor(kernel: Kernel, machine: Machine) -> Scheduled:
@@ -56,7 +61,7 @@ def _with_vendor(kernel: Kernel, machine: Machine) -> Scheduled:
         apply_schedule(own, space_of(own, machine).default, machine)
         for own in (*outsourced.before, outsourced.after)
     )
-    return Scheduled(VENDOR, (), (), (*before, *outsourced.calls, after), outsourced.only_copies)
+    return Scheduled(VENDOR, (), (), (), (*before, *outsourced.calls, after), outsourced.only_copies)
 
 
 def _tile_for_cpu(

@@ -2,14 +2,53 @@
 
 from __future__ import annotations
 
-import contextlib
+import ctypes
 import mmap
+from functools import cache
+from typing import TYPE_CHECKING, Any
 
 import torch
 
+if TYPE_CHECKING:
+    from tilewright.ir.tile import TileProgram
+
+ALIGNMENT = 64
 HUGE_PAGE = 2 << 20
+WORTH_HUGE_PAGES = 4 * HUGE_PAGE
 
 _idle: list[torch.Tensor] = []
+
+
+def aligned(size: int) -> int:
+    return -(-size // ALIGNMENT) * ALIGNMENT
+
+
+def scratch_offsets(program: TileProgram) -> list[int]:
+    """Where each scratch tensor starts, in bytes, and last the size of them all."""
+    offsets = [0]
+    for tensor in program.scratch:
+        assert isinstance(tensor.numel, int)
+        offsets.append(offsets[-1] + aligned(tensor.numel * tensor.dtype.size))
+    return offsets
+
+
+@cache
+def _madvise() -> Any:
+    return ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)(
+        ("madvise", ctypes.CDLL(None))
+    )
+
+
+def _advise(address: int, size: int) -> None:
+    """For the whole huge pages within some memory. A kernel that has none refuses, which does no harm."""
+    skipped = -address % HUGE_PAGE
+    _madvise()(address + skipped, (size - skipped) // HUGE_PAGE * HUGE_PAGE, mmap.MADV_HUGEPAGE)
+
+
+def prefer_huge_pages(tensor: torch.Tensor) -> None:
+    """A large new tensor is fresh from the system, and would take a fault for each small page as it is written."""
+    if (size := tensor.untyped_storage().nbytes()) >= WORTH_HUGE_PAGES and hasattr(mmap, "MADV_HUGEPAGE"):
+        _advise(tensor.data_ptr(), size)
 
 
 def allocate(size: int) -> torch.Tensor:
@@ -22,8 +61,7 @@ def allocate(size: int) -> torch.Tensor:
         raise torch.OutOfMemoryError(f"can't allocate {size} bytes of working memory: {error}") from None
     block = torch.frombuffer(mapping, dtype=torch.uint8)
     start = -block.data_ptr() % HUGE_PAGE
-    with contextlib.suppress(OSError):  # a kernel without huge pages
-        mapping.madvise(mmap.MADV_HUGEPAGE, start, size // HUGE_PAGE * HUGE_PAGE)
+    _advise(block.data_ptr() + start, size)
     return block[start : start + size]
 
 

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 
 from tilewright.cpu import arena
-from tilewright.cpu.emitter import aligned, scratch_offsets
+from tilewright.cpu.arena import aligned, scratch_offsets
 from tilewright.cpu.threads import Team, thread_count
 from tilewright.ir.errors import error_for
 from tilewright.ir.index import Idx, Symbol, maximum, product

@@ -12,13 +12,13 @@ from typing import Any
 
 import torch
 
+from tilewright.cpu.arena import WORTH_HUGE_PAGES, prefer_huge_pages
 from tilewright.ir.expr import Tensor
-from tilewright.ir.index import Idx, Index, Symbol
+from tilewright.ir.index import Idx, Index, Symbol, bounds
 from tilewright.ir.program import Argument, Call, Opaque, View, leaves
 from tilewright.passes.measures import size_in_bytes
 from tilewright.passes.plan import Launch, Plan, VendorCall
 from tilewright.runtime.engine import Engine, Runner, torch_dtype
-from tilewright.runtime.frozen import Preparation
 from tilewright.runtime.sizes import python_source, symbol_sources
 
 Step = Call | list[Launch]
@@ -124,6 +124,8 @@ class Writer:
         last_use |= dict.fromkeys(self._names(plan.outputs), len(steps))
         self._take_inputs()
         if plan.prepare:
+            from tilewright.runtime.frozen import Preparation
+
             preparation = Preparation(plan.prepare, self.engine, needed=last_use.keys())
             sources = self._tuple(self.variables[name] for name in preparation.sources)
             self.lines.append(
@@ -189,6 +191,8 @@ class Writer:
         self.lines.append(
             f"{variable} = empty_strided({self._sizes(tensor.shape)}, {self._sizes(tensor.strides)}, {place})"
         )
+        if self.engine.device.type == "cpu" and _may_be_large(tensor):
+            self.lines.append(f"{self._global(prefer_huge_pages)}({variable})")
         return variable
 
     def _watched(self, line: str, position: int) -> None:
@@ -245,6 +249,10 @@ class Writer:
         return (
             python_source(argument, self.symbols) if isinstance(argument, Index) else self._global(argument)
         )
+
+
+def _may_be_large(tensor: Tensor) -> bool:
+    return bounds(tensor.numel)[1] * tensor.dtype.size >= WORTH_HUGE_PAGES
 
 
 def _segments(plan: Plan, join: bool, owns_inputs: bool) -> list[Step]:
