@@ -19,7 +19,9 @@ from harness import Compiled, Row, as_rows, seconds_of
 from lanes import use_caches
 from pretrained import SMOLLM, load
 
+import tilewright
 from tilewright.bench.race import sample_in_turns
+from tilewright.cache import software_digest
 
 PROMPT = "The capital of France is"
 TOKENS, CHECKED_TOKENS = 64, 16
@@ -72,29 +74,44 @@ def _llama_seconds(path: Path, threads: int) -> float:
     return json.loads(report)[0]["avg_ns"] / 1e9
 
 
-def _generator(model: Any, forward: Callable[..., Any], prompt: list[int]) -> Callable[[], list[int]]:
-    """Greedy decoding from an empty cache. The prompt too goes in a token at a time."""
+def _generate(step: Callable[[Any, Any], Any], cache: Any, prompt: list[int]) -> list[int]:
+    """Greedy decoding. The prompt too goes in a token at a time."""
+    tokens = list(prompt)
+    for position in range(TOKENS):
+        result = step(input_ids=torch.tensor([[tokens[position]]]), past_key_values=cache)
+        cache = result.past_key_values
+        if position + 1 == len(tokens):
+            tokens.append(int(result.logits.numpy().argmax()))
+    return tokens
+
+
+def _compiled(model: Any, prompt: list[int], **options: Any) -> tuple[Callable[[], list[int]], int]:
+    """With the bytes that a step moves."""
     from transformers import StaticCache
 
-    config = model.config
+    config, ours = model.config, Compiled(model, **options)
     cache = StaticCache(config=config, max_cache_len=TOKENS)
     cache.early_initialization(1, config.num_key_value_heads, config.head_dim, torch.float32, model.device)
 
     def generate() -> list[int]:
         cache.reset()
-        tokens = list(prompt)
-        for position in range(TOKENS):
-            ids = torch.tensor([[tokens[position]]])
-            chosen = forward(input_ids=ids, past_key_values=cache).logits.numpy().argmax()
-            tokens += [int(chosen)] * (position + 1 == len(tokens))
-        return tokens
+        return _generate(ours.run, cache, prompt)
 
-    return generate
+    generate()
+    return generate, sum(moved for _, moved in ours.work)
+
+
+def _bundled(path: Path, prompt: list[int], **options: Any) -> tuple[Callable[[], list[int]], int]:
+    """With the bytes of its file, which is kept until the compiler changes."""
+    path = path.with_stem(f"{path.stem}-{software_digest()[:8]}")
+    if not path.exists():
+        tilewright.compile(SMOLLM, **options).save(path)
+    return partial(_generate, tilewright.load(path), None, prompt), path.stat().st_size
 
 
 @torch.no_grad()
 def decode(settings: Namespace) -> Iterator[Row]:
-    """SmolLM2-135M decodes 64 tokens from an empty cache. llama.cpp rounds activations to int8.
+    """SmolLM2-135M decodes 64 tokens from an empty cache. All round activations to int8.
 
     "same" counts the first of 16 greedy tokens that are those of eager in fp32.
     """
@@ -122,10 +139,12 @@ def decode(settings: Namespace) -> Iterator[Row]:
                 "MB": path.stat().st_size / 1e6,
             }
             samplers["llama.cpp"] = partial(_llama_seconds, path, settings.threads)
-        for name, activations in (("tilewright", None), ("tilewright, int8 activations", "int8")):
-            ours = Compiled(model, weights=weights, activations=activations, strict=True)
-            generate = _generator(model, ours.run, prompt)
-            facts[name] = {"same": same(name, generate()), "MB": sum(moved for _, moved in ours.work) / 1e6}
+        options = {"weights": weights, "activations": "int8", "strict": True}
+        for name, (generate, size) in {
+            "tilewright bundle": _bundled(settings.work / f"SmolLM2-{weights}.bundle", prompt, **options),
+            "torch.compile": _compiled(model, prompt, **options),
+        }.items():
+            facts[name] = {"same": same(name, generate()), "MB": size / 1e6}
             samplers[name] = lambda generate=generate: seconds_of(generate)[0]
         times = as_rows(sample_in_turns(samplers))
         for name, fact in facts.items():

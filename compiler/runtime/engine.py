@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from array import array
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import Protocol
 
 import torch
@@ -14,6 +16,17 @@ from tilewright.passes.plan import Launch
 
 # Takes a tensor for each external buffer, and the value of each symbol.
 Runner = Callable[[Sequence[torch.Tensor], tuple[int, ...]], None]
+
+
+class Pinned(tuple):
+    """Values whose tensors never move. An engine that joins launches takes such tuples whole, after the sizes.
+
+    Reading the addresses of hundreds of weights at every call would cost a tenth of a decoding step.
+    """
+
+    @cached_property
+    def addresses(self) -> array[int]:
+        return array("q", [x.data_ptr() if isinstance(x, torch.Tensor) else 0 for x in self])
 
 
 class Engine(Protocol):
