@@ -16,6 +16,7 @@ from torch._subclasses.fake_tensor import unset_fake_temporarily
 
 from tilewright.capture.errors import UnsupportedOpError
 from tilewright.capture.lower import lower
+from tilewright.capture.recall import trace_or_recall
 from tilewright.capture.trace import Boxed, trace, values_for
 from tilewright.faults import FallbackWarning, describe_fault
 from tilewright.formats.choice import Sample
@@ -63,7 +64,9 @@ def compile_module(
         return _compile_graph(sample, fixed, dataclasses.replace(options, freeze=False), observe)
 
     try:
-        return trace(module, example_inputs, compile_graph)
+        # A format's budget is measured on the ATen graph.
+        capture = trace if "auto" in repr(options.weights) else trace_or_recall
+        return capture(module, example_inputs, compile_graph)
     finally:
         values.clear()  # a backward graph is compiled later, and must not keep the inputs alive
 
@@ -73,7 +76,7 @@ def _compile_graph(
 ) -> Boxed:
     graph, program = sample.graph, None
     try:
-        captured = lower(graph, strict=options.strict)
+        captured = graph.meta["captured"] = graph.meta.get("captured") or lower(graph, strict=options.strict)
         program = captured.program
         engine = engine_for(captured.device, options.target)
         if engine is None:

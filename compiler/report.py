@@ -7,6 +7,8 @@ import json
 import textwrap
 from dataclasses import dataclass
 
+from tilewright.units import scaled
+
 FORMAT_VERSION = 1
 
 
@@ -57,7 +59,7 @@ class WeightReport:
     error: float | None  # relative; unknown once the original is freed
 
     def __str__(self) -> str:
-        facts = [self.format, f"{_scaled(self.bytes)}B from {_scaled(self.original_bytes)}B"]
+        facts = [self.format, f"{scaled(self.bytes, 'B')} from {scaled(self.original_bytes, 'B')}"]
         facts += [] if self.error is None else [f"error {self.error:.2g}"]
         facts += [f"{self.activations} activations"] if self.activations else []
         return f"{self.name} {list(self.shape)}: {', '.join(facts)}"
@@ -83,7 +85,7 @@ class Report:
                 ", ".join(kernel.ops), 100, initial_indent="  fuses ", subsequent_indent=" " * 8
             )
             lines += [f"  from {line}" for line in kernel.lines]
-            lines += [f"  stores {v.name} ({_scaled(v.bytes)}B): {v.reason}" for v in kernel.stores]
+            lines += [f"  stores {v.name} ({scaled(v.bytes, 'B')}): {v.reason}" for v in kernel.stores]
         for fallback in self.fallbacks:
             lines += ["", f"in ATen: {fallback.op}", *(f"  from {line}" for line in fallback.lines)]
         if self.weights:
@@ -92,7 +94,7 @@ class Report:
             )
             lines += [
                 "",
-                f"weights: {_scaled(packed)}B from {_scaled(original)}B",
+                f"weights: {scaled(packed, 'B')} from {scaled(original, 'B')}",
                 *(f"  {x}" for x in self.weights),
             ]
         return "\n".join(lines)
@@ -103,9 +105,4 @@ def _count(number: int, noun: str) -> str:
 
 
 def _work(flops: int, moved: int) -> str:
-    return f"{_scaled(flops)}FLOP, {_scaled(moved)}B"
-
-
-def _scaled(number: int) -> str:
-    power = min((len(str(number)) - 1) // 3, 4)
-    return f"{number / 1000**power:.3g} {' kMGT'[power].strip()}"
+    return f"{scaled(flops, 'FLOP')}, {scaled(moved, 'B')}"

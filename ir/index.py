@@ -28,13 +28,7 @@ class Index(Node):
         return total((self, other))
 
     def __mul__(self, other: Idx) -> Idx:
-        if other == 1:
-            return self
-        return _normalise(
-            (tuple(sorted(left + right, key=_atom_order)), a * b)
-            for left, a in terms(self)
-            for right, b in terms(other)
-        )
+        return self if other == 1 else _multiply(self, other)
 
     __radd__ = __add__
     __rmul__ = __mul__
@@ -247,7 +241,21 @@ def _normalise(parts: Iterable[tuple[Term, int]]) -> Idx:
     return Polynomial((*kept, ((), constant)) if constant else tuple(kept))
 
 
+@lru_cache(maxsize=1 << 14)
+def _multiply(first: Idx, second: Idx) -> Idx:
+    return _normalise(
+        (tuple(sorted(left + right, key=_atom_order)), a * b)
+        for left, a in terms(first)
+        for right, b in terms(second)
+    )
+
+
 def total(indices: Iterable[Idx]) -> Idx:
+    return _total(*indices)
+
+
+@lru_cache(maxsize=1 << 14)
+def _total(*indices: Idx) -> Idx:
     return _normalise(part for index in indices for part in terms(index))
 
 
@@ -266,6 +274,7 @@ def constant_part(index: Idx) -> int:
     return dict(terms(index)).get((), 0)
 
 
+@lru_cache(maxsize=1 << 14)
 def extreme(index: Idx, upper: bool) -> Idx | None:
     """The highest or lowest value over all axes, in terms of symbols; None where that is not known."""
     parts = []
@@ -387,6 +396,7 @@ def _shared_factors(index: Idx, divisor: Idx) -> list[Idx]:
     return sorted((unit for unit in dict.fromkeys(units) if unit not in (1, divisor)), key=hint, reverse=True)
 
 
+@lru_cache(maxsize=1 << 14)
 def _recombine(index: Idx) -> Idx:
     """Turn `x // n * n + x % n` back into `x`."""
     for term, factor in terms(index):
@@ -419,6 +429,7 @@ def unflatten(position: Idx, shape: Sequence[Idx]) -> tuple[Idx, ...]:
     )
 
 
+@lru_cache(maxsize=1 << 14)
 def stride_of(index: Idx, axis: Axis) -> Idx | None:
     """How far `index` moves with each step of `axis`; None unless that is the same everywhere."""
     parts = []

@@ -6,7 +6,7 @@ import dataclasses
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 from weakref import WeakValueDictionary
 
 if TYPE_CHECKING:
@@ -21,13 +21,18 @@ _NODES: WeakValueDictionary[tuple[Any, ...], Any] = WeakValueDictionary()
 class Interned(type):
     def __call__(cls, *fields: Any) -> Any:
         key = cls.identity(*fields)  # type: ignore[attr-defined]
-        node = _NODES.get(key)
-        return node if node is not None else _NODES.setdefault(key, super().__call__(*fields))
+        if (node := _NODES.get(key)) is None:
+            node = super().__call__(*fields)
+            node.__dict__["subnodes"] = tuple([child for child in node.children() if isinstance(child, Node)])
+            node = _NODES.setdefault(key, node)
+        return node
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Node(metaclass=Interned):
     """Base of indices, expressions and tensors. Fields are always passed by position."""
+
+    subnodes: ClassVar[tuple[Node, ...]]  # of each node: the children that are nodes, kept for quick walks
 
     @classmethod
     def identity(cls, *fields: Any) -> tuple[Any, ...]:
@@ -43,7 +48,7 @@ class Node(metaclass=Interned):
     @cached_property
     def free(self) -> frozenset[Axis]:
         """The axes that the value varies with."""
-        return free_axes(*self.children())
+        return free_axes(*self.subnodes)
 
     @cached_property
     def fingerprint(self) -> int:
@@ -69,16 +74,18 @@ def free_axes(*nodes: Any) -> frozenset[Axis]:
 def walk(*roots: Any, enter: Callable[[Any], bool] | None = None) -> Iterator[Any]:
     """Each distinct node once, children first. A node that `enter` rejects is yielded without its children."""
     seen = set()
-    stack = [(root, False) for root in reversed(roots)]
+    stack: list[tuple[Any, Iterator[Node]]] = [(None, (root for root in roots if isinstance(root, Node)))]
     while stack:
-        node, expanded = stack.pop()
-        if expanded:
-            yield node
-        elif isinstance(node, Node) and node not in seen:
-            seen.add(node)
-            stack.append((node, True))
-            if enter is None or enter(node):
-                stack.extend((child, False) for child in reversed(tuple(node.children())))
+        for node in stack[-1][1]:
+            if node not in seen:
+                seen.add(node)
+                if node.subnodes and (enter is None or enter(node)):
+                    stack.append((node, iter(node.subnodes)))
+                    break
+                yield node
+        else:
+            if (finished := stack.pop()[0]) is not None:
+                yield finished
 
 
 def rewriter(rule: Rewriter | None = None, replace: dict[Any, Any] | None = None) -> Rewriter:
@@ -90,7 +97,7 @@ def rewriter(rule: Rewriter | None = None, replace: dict[Any, Any] | None = None
             return node
         if node not in done:
             unchanged = True
-            for child in node.children():
+            for child in node.subnodes:
                 unchanged &= rewrite(child) is child
             rebuilt = node if unchanged else node.map(rewrite)
             done[node] = rule(rebuilt) if rule and isinstance(rebuilt, Node) else rebuilt

@@ -61,6 +61,11 @@ def _scale(stored: Expr, kind: Scale, parts: Mapping[str, Tensor]) -> Expr:
     return cast(stored, DType.f32)
 
 
+def power_of_two(stored: Expr) -> Expr:
+    """The scale that an MX format stores as its exponent."""
+    return _scale(stored, Scale.POWER, {})
+
+
 def _as_float(bits: Expr) -> Expr:
     return apply("bitcast", bits, dtype=DType.f32)
 

@@ -112,7 +112,10 @@ def layout_for(format: Format, shape: tuple[int, int, int], machine: Machine, ro
         # Tensor cores take bytes, and 4-bit floats in pairs, in their natural order.
         if element.bits == 8 or (isinstance(element, Float) and element.bits == 4):
             word = DType.u8
-        return BitLayout(format, shape, 1, word, 1, GPU_ROW_BITS // word.bits, rotated)
+        # In a word, neighbours lie 16 bits apart: one shift and one mask then make a pair of 16-bit floats.
+        return BitLayout(
+            format, shape, 1, word, 2 if word is DType.u32 else 1, GPU_ROW_BITS // word.bits, rotated
+        )
     # A vector holds one word of each of several rows. One shift and one mask then give either a code for each
     # lane, or four consecutive codes as the bytes of each lane, which is what an integer dot product takes.
     lanes, rows = machine.lanes(DType.f32), shape[1]

@@ -52,6 +52,7 @@ class Region:
         self.current = rewriter()
         self._names = 0
         self._spanned: frozenset[Axis] = frozenset()
+        self._fed: set[Reduce] = set()
         self._results: list[frozenset[Axis]] = []
         self._together: list[frozenset[Axis]] = [frozenset(root.axes)]  # axes that must stay distinct
         self.root = dataclasses.replace(root, value=rewriter(replace=self._fresh_axes(root))(root.value))
@@ -171,7 +172,10 @@ class Region:
         if contraction is None:
             self._record(reduction.args, site, skip)
             return
-        fed = None if inside_chain else self._choose_feed(contraction)
+        # A result that is used twice, as by a norm, is computed once, and so is fed as it was the first time.
+        is_repeat = reduction in self._fed and not site.contractions
+        fed = None if inside_chain and not is_repeat else self._choose_feed(contraction)
+        self._fed.update([reduction] if fed else [])
         for operand, reuse in (
             (contraction.left, contraction.columns),
             (contraction.right, contraction.rows),

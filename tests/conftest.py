@@ -7,6 +7,7 @@ import torch
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
     os.environ["TILEWRIGHT_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
+    os.environ.pop("TILEWRIGHT_STORAGE", None)
 
 
 @pytest.fixture(autouse=True)

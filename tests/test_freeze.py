@@ -24,14 +24,14 @@ def no_gradients():
 @pytest.fixture
 def packed(monkeypatch):
     """Weak references to the tensors that have been computed from weights, oldest first."""
-    references, allocate = [], frozen._Recipe._allocate
+    references, allocate = [], frozen._Kernel._allocate
 
     def recording(recipe, memory):
         tensor = allocate(recipe, memory)
         references.append(weakref.ref(tensor))
         return tensor
 
-    monkeypatch.setattr(frozen._Recipe, "_allocate", recording)
+    monkeypatch.setattr(frozen._Kernel, "_allocate", recording)
     return references
 
 

@@ -44,7 +44,7 @@ _BORROWED = """
 
 # So do these on floats. On integers, eager raises or rounds in its own way.
 _BORROWED_FOR_FLOATS = """
-    frac logaddexp logaddexp2 dist norm linalg_vector_norm renorm _euclidean_dist linspace logspace
+    frac logaddexp logaddexp2 dist norm linalg_vector_norm renorm _euclidean_dist linspace
     hann_window
 
     celu elu elu_backward glu glu_backward hardshrink hardsigmoid hardsigmoid_backward hardswish

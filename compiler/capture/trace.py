@@ -71,7 +71,7 @@ def trace(
         inference_compiler=compiler("inference"),
         fw_compiler=compiler("forward"),
         bw_compiler=compiler("backward"),
-        decompositions=decompositions(training=_may_need_gradients(module, example_inputs)),
+        decompositions=decompositions(training=may_need_gradients(module, example_inputs)),
         partition_fn=partition,
         keep_inference_input_mutations=True,
     )
@@ -88,25 +88,25 @@ def _placeholders(graph: fx.GraphModule) -> list[fx.Node]:
     return list(graph.graph.find_nodes(op="placeholder"))
 
 
-def _place_of(node: fx.Node) -> int | None:
+def place_of(node: fx.Node) -> int | None:
     """Of an ATen graph's input, among the inputs of the Dynamo graph."""
     description = node.meta.get("desc")
     return description.idx if isinstance(description, PlainAOTInput) else None
 
 
 def _needs_gradient(node: fx.Node, gradients: Sequence[bool]) -> bool:
-    place = _place_of(node)
+    place = place_of(node)
     return place is None or place >= len(gradients) or gradients[place]
 
 
 def values_for(graph: fx.GraphModule, example_inputs: Sequence[Any]) -> list[Any]:
     """The real value of each input of an ATen graph, or None."""
     known = dict(enumerate(example_inputs))
-    values = [known.get(place) if (place := _place_of(x)) is not None else None for x in _placeholders(graph)]
+    values = [known.get(place) if (place := place_of(x)) is not None else None for x in _placeholders(graph)]
     return [example(x) if isinstance(x, torch.SymInt) else x for x in values]
 
 
-def _may_need_gradients(module: fx.GraphModule, inputs: Sequence[Any]) -> bool:
+def may_need_gradients(module: fx.GraphModule, inputs: Sequence[Any]) -> bool:
     switches = module.graph.find_nodes(op="call_function", target=torch._C._set_grad_enabled)
     tensors = (x for x in (*inputs, *module.parameters()) if isinstance(x, torch.Tensor))
     return bool(torch.is_grad_enabled() or switches) and any(x.requires_grad for x in tensors)
@@ -126,7 +126,7 @@ def _input_name(node: fx.Node) -> str:
 
 def _name_inputs(graph: fx.GraphModule, names: Sequence[str]) -> None:
     for node in _placeholders(graph):
-        if (place := _place_of(node)) is not None and place < len(names):
+        if (place := place_of(node)) is not None and place < len(names):
             node.meta["input_path"], node.meta["input_name"] = names[place], names[place].replace(".", "_")
 
 
@@ -137,7 +137,7 @@ def _written_inputs(graph: fx.GraphModule) -> list[int]:
         return []
     uses = context.fw_metadata.input_info
     inputs = _placeholders(graph)[len(context.fw_metadata.tokens) :]
-    places = (_place_of(node) for node, use in zip(inputs, uses, strict=False) if use.mutates_data)
+    places = (place_of(node) for node, use in zip(inputs, uses, strict=False) if use.mutates_data)
     return [place for place in places if place is not None]
 
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from functools import reduce
 
+from tilewright.cpu.arena import scratch_offsets
 from tilewright.cpu.builder import Builder, Value, constant, integer, sequence
 from tilewright.cpu.instructions import Instructions, Linkable
 from tilewright.cpu.packed import Packed
@@ -15,21 +16,6 @@ from tilewright.cpu.target import CpuTarget
 from tilewright.cpu.values import POSITIONS, ZEROS, Frame, Point, Values, points
 from tilewright.ir.ops import identity
 from tilewright.ir.tile import Assign, Fold, For, If, Prefetch, Statement, Store, TileProgram
-
-ALIGNMENT = 64
-
-
-def aligned(size: int) -> int:
-    return -(-size // ALIGNMENT) * ALIGNMENT
-
-
-def scratch_offsets(program: TileProgram) -> list[int]:
-    """Where each scratch tensor starts, in bytes, and last the size of them all."""
-    offsets = [0]
-    for tensor in program.scratch:
-        assert isinstance(tensor.numel, int)
-        offsets.append(offsets[-1] + aligned(tensor.numel * tensor.dtype.size))
-    return offsets
 
 
 def emit(program: TileProgram, target: CpuTarget, is_linkable: Linkable = lambda *_: False) -> str:

@@ -25,7 +25,7 @@ from tilewright.formats import packer
 from tilewright.ir.expr import Tensor
 from tilewright.passes.packing import Packing
 from tilewright.passes.plan import Launch
-from tilewright.runtime.engine import Engine, Runner, torch_dtype
+from tilewright.runtime.engine import Engine, Pinned, Runner, torch_dtype
 
 Tensors = tuple[torch.Tensor, ...]
 
@@ -210,6 +210,6 @@ class Preparation:
                 known |= zip(
                     recipe.writes, recipe.results(tuple(known[name] for name in recipe.reads)), strict=True
                 )
-            results = tuple(known[name] for name in self.results)
+            results = Pinned(known[name] for name in self.results)
             _remember(self.recent, key, weights, results)
             return results
