@@ -13,6 +13,7 @@ from torch._dynamo.exc import BackendCompilerFailed
 import tilewright
 from tilewright import backend, pipeline
 from tilewright.cache import Cache
+from tilewright.cpu import jit
 from tilewright.cpu.segment import Segment
 from tilewright.cpu.target import named_targets
 from tilewright.faults import FallbackWarning
@@ -118,7 +119,7 @@ from tilewright.cpu import engine
 
 if {forbid}:
     import tilewright.planning as planning
-    pipeline.optimise = planning.apply_schedule = engine.compile_object = None
+    pipeline.optimise = planning.apply_schedule = engine.compile_object = engine.compile_objects = None
 model = torch.nn.Sequential(torch.nn.Linear(40, 50), torch.nn.LayerNorm(50))
 x = torch.randn(7, 40)
 with torch.no_grad():
@@ -131,6 +132,18 @@ def test_a_second_process_compiles_nothing_and_needs_no_c_compiler(tmp_path):
     for forbid in (False, True):
         environment = {**os.environ, "TILEWRIGHT_CACHE_DIR": str(tmp_path), "PATH": ""}
         subprocess.run([sys.executable, "-c", SCRIPT.format(forbid=forbid)], env=environment, check=True)
+
+
+@pytest.mark.parametrize("python", [sys.executable, "/bin/false", "/no/such/python"])
+def test_helper_processes_compile_the_same_code_and_need_not_work(python, monkeypatch):
+    sources = [f"define void @f{n}(ptr %x) {{\n store i32 {n}, ptr %x\n ret void\n}}" for n in range(12)]
+    target, original, at_home = named_targets()["cpu"], jit.compile_object, []
+    want = [original(source, target) for source in sources]
+    monkeypatch.setattr(jit, "compile_object", lambda *args: at_home.append(1) or original(*args))
+    works = python == sys.executable
+    monkeypatch.setattr(sys, "executable", python)
+    assert jit.compile_objects(sources, target, helpers=2) == want
+    assert (len(at_home) < len(sources)) == works
 
 
 def test_options_and_precision_flags_are_part_of_the_key(tmp_path, monkeypatch):

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import contextlib
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cache
 from typing import Any
 
@@ -11,7 +12,7 @@ import torch
 from tilewright.cache import Cache
 from tilewright.cpu import arena
 from tilewright.cpu.emitter import emit
-from tilewright.cpu.jit import Object, compile_object, link, torch_symbol
+from tilewright.cpu.jit import Object, compile_object, compile_objects, link, torch_symbol
 from tilewright.cpu.segment import Segment
 from tilewright.cpu.target import CpuTarget, host
 from tilewright.cpu.threads import Team, driver_source
@@ -21,6 +22,9 @@ from tilewright.ir.tile import TileProgram
 from tilewright.passes.blame import blaming
 from tilewright.passes.plan import Launch
 from tilewright.runtime.engine import Runner
+
+PROGRAMS_PER_HELPER = 6  # fewer are compiled before another process has started
+MOST_HELPERS = 7
 
 # Code stays mapped for the life of the process, once for each distinct program.
 _libraries: dict[tuple[CpuTarget, TileProgram], Any] = {}
@@ -49,9 +53,26 @@ class CpuEngine:
     def emit(self, program: TileProgram) -> str:
         return emit(program, self.target, self._is_linkable)
 
+    def _key(self, program: TileProgram) -> tuple[str, ...]:
+        return "object", repr(self.target), to_text(program)
+
     def compile(self, program: TileProgram) -> Object:
-        key = ("object", repr(self.target), to_text(program))
-        return Cache().remember(key, lambda: compile_object(self.emit(program), self.target))
+        return Cache().remember(self._key(program), lambda: compile_object(self.emit(program), self.target))
+
+    def load_ahead(self, programs: Iterable[TileProgram]) -> None:
+        """Compiles in parallel. After a failure `load` does it all again, and names the kernel at fault."""
+        distinct, cache = {id(program): program for program in programs}.values(), Cache()
+        keys = {x: self._key(x) for x in distinct if (self.target, x) not in _libraries}
+        objects = {program: cache.lookup(key) for program, key in keys.items()}
+        missing = [program for program, found in objects.items() if not found]
+        helpers = min(self.machine.threads - 1, len(missing) // PROGRAMS_PER_HELPER, MOST_HELPERS)
+        with contextlib.suppress(Exception):
+            compiled = compile_objects(map(self.emit, missing), self.target, helpers) if missing else []
+            objects.update(zip(missing, compiled, strict=True))
+            for program in missing:
+                cache.store(keys[program], objects[program])
+            for program, found in objects.items():
+                _libraries.setdefault((self.target, program), link(found))
 
     def load(self, launches: Sequence[Launch], external: Sequence[str], symbols: Sequence[Symbol]) -> Segment:
         addresses: dict[int, int] = {}

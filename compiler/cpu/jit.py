@@ -2,21 +2,29 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import itertools
+import json
+import os
 import re
-import threading
+import subprocess
+import sys
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
+from queue import SimpleQueue
 from typing import Any
 
 import llvmlite.binding as llvm
 import torch
 
+from tilewright.cpu import machine_code
+from tilewright.cpu.machine_code import Processor
 from tilewright.cpu.target import CpuTarget, host
 
-_LOCK = threading.Lock()
 _NUMBERS = itertools.count()
 
 
@@ -42,43 +50,70 @@ def torch_symbol(name: str) -> int | None:
     return ctypes.cast(function, ctypes.c_void_p).value if function else None
 
 
-@cache
-def _target_machine(target: CpuTarget) -> Any:
-    llvm.initialize_all_targets()
-    llvm.initialize_all_asmprinters()
-    return llvm.Target.from_triple(target.triple).create_target_machine(
-        cpu=target.cpu, features=",".join(target.features), opt=2, reloc="pic", codemodel="small"
-    )
+def _processor(target: CpuTarget) -> Processor:
+    return target.triple, target.cpu, ",".join(target.features)
 
 
-def _optimised(source: str, target: CpuTarget) -> Any:
-    machine = _target_machine(target)
-    module = llvm.parse_assembly(source)
-    module.data_layout = str(machine.target_data)
-    module.verify()
-    # Vectors and unrolling are explicit, so the cheapest pipeline that hoists invariants is enough.
-    options = llvm.create_pipeline_tuning_options(speed_level=1)
-    options.loop_vectorization = options.slp_vectorization = options.loop_interleaving = False
-    builder = llvm.create_pass_builder(machine, options)
-    builder.getModulePassManager().run(module, builder)
-    return module
-
-
-def compile_object(source: str, target: CpuTarget) -> Object:
-    with _LOCK:
-        code = _target_machine(target).emit_object(_optimised(source, target))
+def _as_object(source: str, code: bytes) -> Object:
     exports = re.findall(r"^define void @(\w+)", source, re.MULTILINE)
     return Object(code, tuple(exports), tuple(dict.fromkeys(re.findall(r"@(Sleef_\w+)", source))))
 
 
+def compile_object(source: str, target: CpuTarget) -> Object:
+    return _as_object(source, machine_code.object_code(source, _processor(target)))
+
+
+def compile_objects(sources: Iterable[str], target: CpuTarget, helpers: int) -> list[Object]:
+    """In this process and some others at once, while `sources` is still being written."""
+    idle: SimpleQueue[subprocess.Popen[bytes] | None] = SimpleQueue()
+
+    def compile_one(source: str) -> Object:
+        helper = idle.get()
+        try:
+            code = _ask(helper, source, target) if helper else None
+            return _as_object(source, code) if code else compile_object(source, target)
+        finally:
+            idle.put(helper)
+
+    idle.put(None)
+    with contextlib.ExitStack() as stack:
+        # A frozen application's executable is not Python.
+        for _ in range(0 if getattr(sys, "frozen", False) else helpers):
+            with contextlib.suppress(OSError, TypeError):
+                idle.put(helper := _start_helper())
+                stack.callback(_stop, helper)
+        return list(stack.enter_context(ThreadPoolExecutor(idle.qsize())).map(compile_one, sources))
+
+
+def _start_helper() -> subprocess.Popen[bytes]:
+    environment = os.environ | {"PYTHONPATH": str(Path(llvm.__file__).parents[2])}
+    command, pipe = [sys.executable, "-P", "-S", machine_code.__file__], subprocess.PIPE
+    return subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL, env=environment)
+
+
+def _stop(helper: subprocess.Popen[bytes]) -> None:
+    helper.kill()
+    helper.communicate()
+
+
+def _ask(helper: Any, source: str, target: CpuTarget) -> bytes | None:
+    """None if it has died."""
+    try:
+        helper.stdin.write(json.dumps([source, _processor(target)]).encode() + b"\n")
+        helper.stdin.flush()
+    except OSError:
+        return None
+    reply = helper.stdout.readline()
+    return bytes.fromhex(reply.decode()) if reply.endswith(b"\n") else None
+
+
 def assembly(source: str, target: CpuTarget) -> str:
-    with _LOCK:
-        return str(_target_machine(target).emit_assembly(_optimised(source, target)))
+    return machine_code.assembly_text(source, _processor(target))
 
 
 @cache
 def _linker() -> Any:
-    _target_machine(host())
+    machine_code.target_machine(_processor(host()))
     return llvm.create_lljit_compiler(use_jit_link=True)
 
 
@@ -89,5 +124,5 @@ def link(compiled: Object) -> Any:
         builder.import_symbol(name, torch_symbol(name))
     for name in compiled.exports:
         builder.export_symbol(name)
-    with _LOCK:
+    with machine_code.LOCK:
         return builder.link(_linker(), f"tilewright{next(_NUMBERS)}")

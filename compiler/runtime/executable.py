@@ -39,6 +39,9 @@ def executable(
     With `owns_inputs`, that list has the last reference to them, as it has to a backward graph's saved tensors.
     With `watch`, the steps run one at a time, and it is given each one's position just before and just after.
     """
+    if load_ahead := getattr(engine, "load_ahead", None):
+        preparing = [launch for step in plan.prepare if isinstance(step, tuple) for launch in step]
+        load_ahead(part.program for launch in (*plan.launches, *preparing) for part in launch.parts)
     return Writer(plan, engine, constants, engine.load, watch).function(owns_inputs)
 
 
