@@ -8,7 +8,7 @@ from __future__ import annotations
 import datetime
 import logging
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 
 import optuna
@@ -30,7 +30,8 @@ class Dashboard:
     def __init__(self, database: Database) -> None:
         self._database = database
         self._storage: optuna.storages.RDBStorage | None = None
-        self._copies: dict[str, int] = {}  # Optuna's number for each study that is up to date
+        self._numbers: dict[str, int] = {}  # Optuna's, for each study that has been opened
+        self._shown: set[str] = set()  # the ids of their trials
         with self._warning():
             self._storage = _open(database.storage.url)
 
@@ -40,30 +41,29 @@ class Dashboard:
             self._storage.engine.dispose()
             self._storage = None
 
-    def show(self, entries: Sequence[Entry]) -> None:
-        """They are in the database already."""
-        new = {entry.study.id: entry.study for entry in entries if entry.study.id not in self._copies}
-        with self._warning():
-            for entry in entries:
-                if self._storage and entry.study.id not in new:
-                    self._storage.create_new_trial(self._copies[entry.study.id], _copy(entry))
-        for study in new.values():
-            self.catch_up(study)
-
-    def catch_up(self, study: Study) -> None:
-        """Copies whichever of its trials are missing."""
+    def show(self, entries: Iterable[Entry]) -> None:
+        """They are in the database already. A study's other trials that are missing are copied with them."""
         if not (storage := self._storage):
             return
         with self._warning():
-            with suppress(optuna.exceptions.DuplicatedStudyError):
-                number = storage.create_new_study([optuna.study.StudyDirection.MINIMIZE], _name(study))
-                for key, value in {**vars(study.platform), "kernel": study.kernel}.items():
-                    storage.set_study_user_attr(number, key, value)
-            number = self._copies[study.id] = storage.get_study_id_from_name(_name(study))
-            shown = {trial.user_attrs.get("id") for trial in storage.get_all_trials(number, deepcopy=False)}
-            for entry in self._database.history(study.id):
-                if entry.id not in shown:
-                    storage.create_new_trial(number, _copy(entry))
+            for entry in entries:
+                is_new = entry.study.id not in self._numbers
+                if is_new:
+                    self._open_study(storage, entry.study)
+                for own in self._database.history(entry.study.id) if is_new else [entry]:
+                    if own.id not in self._shown:
+                        storage.create_new_trial(self._numbers[entry.study.id], _copy(own))
+                        self._shown.add(own.id)
+
+    def _open_study(self, storage: optuna.storages.RDBStorage, study: Study) -> None:
+        with suppress(optuna.exceptions.DuplicatedStudyError):
+            number = storage.create_new_study([optuna.study.StudyDirection.MINIMIZE], _name(study))
+            for key, value in {**vars(study.platform), "kernel": study.kernel}.items():
+                storage.set_study_user_attr(number, key, value)
+        number = self._numbers[study.id] = storage.get_study_id_from_name(_name(study))
+        self._shown.update(
+            trial.user_attrs.get("id", "") for trial in storage.get_all_trials(number, deepcopy=False)
+        )
 
     def remove(self, studies: Iterable[Study]) -> None:
         with self._warning():

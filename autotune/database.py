@@ -57,6 +57,11 @@ class Database:
     def finished(self, run: str) -> Run | None:
         return next(iter(self._runs(f"{_RUNS} WHERE id = ?", run)), None)
 
+    def has_finished(self, run: str, budget: float) -> bool:
+        """A larger budget than any before it takes a run up again."""
+        found = self.finished(run)
+        return found is not None and found.budget >= budget
+
     def add(self, entries: Sequence[Entry] = (), runs: Iterable[Run] = ()) -> int:
         """All or nothing. Returns how many of the entries are new."""
         with self.storage.transaction():

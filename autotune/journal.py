@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 from tilewright.autotune.database import Database
+from tilewright.autotune.measure import Trial
 from tilewright.autotune.studies import Entry
 
 if TYPE_CHECKING:
@@ -32,6 +33,12 @@ class Journal(Database):
         self._unpublished.append(entry)
         self._on_record(entry)
 
+    def resume(self, study: str) -> list[Trial]:
+        """Its trials so far. A killed process may not have published the last of them."""
+        entries = self.history(study)
+        self._unpublished += entries[-1:]
+        return [entry.trial for entry in entries]
+
     def claim(self, run: str) -> bool:
         """Whether no other machine is at this run. The claim ends with `release`, or with this process."""
         return self.storage.try_lock(int(run[:15], 16))
@@ -41,8 +48,8 @@ class Journal(Database):
 
     def publish(self) -> None:
         """The first call takes about a second."""
-        self.dashboard.show(self._unpublished)
-        self._unpublished = []
+        entries, self._unpublished = self._unpublished, []
+        self.dashboard.show(entries)
 
     def close(self) -> None:
         if "dashboard" in vars(self):

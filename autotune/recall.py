@@ -6,12 +6,14 @@ import math
 from collections.abc import Iterable, Mapping
 
 from tilewright.autotune.studies import Entry, Study, digest
+from tilewright.autotune.terrain import Terrain
 from tilewright.ir.index import hint
 from tilewright.ir.printer import to_text
 from tilewright.ir.program import Kernel
 from tilewright.passes.machine import Machine
 from tilewright.passes.measures import reductions_in
 from tilewright.passes.ranges import with_typical_hints
+from tilewright.passes.schedule import Schedule, Space
 from tilewright.passes.scheduling import space_of
 from tilewright.passes.structure import structure_of
 from tilewright.passes.vendor import VENDOR, has_vendor
@@ -54,8 +56,8 @@ def standing_winner(
     return min(filter(counts, winners), key=rank, default=None)
 
 
-def nearest_winners(relatives: Iterable[Entry], study: Study) -> list[Entry]:
-    """The last winners of the few studies that are most like one, whichever emitter they had."""
+def near_seeds(relatives: Iterable[Entry], study: Study, space: Space) -> list[Schedule]:
+    """The last winners of the few studies that are most like one, from any emitter, moved into its space."""
     here = study.platform
 
     def distance(entry: Entry) -> float:
@@ -64,7 +66,10 @@ def nearest_winners(relatives: Iterable[Entry], study: Study) -> list[Entry]:
         return _distance(entry.study.sizes, study.sizes) + ELSEWHERE * moves
 
     last = {x.study.id: x for x in relatives if x.study.id != study.id and x.trial.schedule != VENDOR}
-    return sorted(last.values(), key=lambda entry: (distance(entry), -entry.created))[:SEEDS]
+    nearest = sorted(last.values(), key=lambda entry: (distance(entry), -entry.created))[:SEEDS]
+    terrain = Terrain(space, seed=0)
+    points = (terrain.open_near(terrain.point(entry.trial.schedule)) for entry in nearest)
+    return [terrain.schedule(point) for point in points if point is not None]
 
 
 def _distance(left: Mapping[str, int], right: Mapping[str, int]) -> float:

@@ -50,23 +50,20 @@ def tuned_schedules(optimised: Optimised, engine: Engine, options: Options) -> W
         return {}
     if tuner := _tuner.get():
         return tuner(optimised, engine, options)
-    winners, run = {}, None
-    try:
-        with closing(Database(default_storage())) as database:
-            if database.storage.exists:
-                winners = stored_winners(database, kernels, engine, options.library)
-                run = (
-                    database.finished(run_id(kernels, engine, options)) if options.tune == "search" else None
-                )
-    except DatabaseError as error:
-        warn_once(str(error))
-    # A larger budget than any before it takes the search up again.
-    if options.tune != "search" or (run and run.budget >= options.budget):
+    winners: Winners = {}
+    is_wanted = options.tune == "search"
+    with warning_of_faults(), closing(Database(default_storage())) as database:
+        if database.storage.exists:
+            winners = stored_winners(database, kernels, engine, options.library)
+            is_wanted = is_wanted and not database.has_finished(
+                run_id(kernels, engine, options), options.budget
+            )
+    if not is_wanted:
         return winners
 
     from tilewright.measure.session import search_once
 
-    return winners | search_once(optimised, engine, options, deadline)
+    return search_once(optimised, engine, options, deadline, winners)
 
 
 def kernels_of(optimised: Optimised) -> list[Kernel]:
@@ -105,16 +102,21 @@ def stored_winners(
 
 def trials_of(kernel: Kernel, engine: Engine) -> list[Entry]:
     """All that were made of it on this platform, oldest first."""
-    if not has_real_timings(engine):
-        return []
-    try:
-        with closing(Database(default_storage())) as database:
+    if has_real_timings(engine):
+        with warning_of_faults(), closing(Database(default_storage())) as database:
             return database.trials_of(signature_of(kernel), platform_of(engine))
+    return []
+
+
+@contextmanager
+def warning_of_faults() -> Iterator[None]:
+    """A database that can't be used ends the block, and not the compile."""
+    try:
+        yield
     except DatabaseError as error:
-        warn_once(str(error))
-        return []
+        _warn_once(str(error))
 
 
 @cache
-def warn_once(message: str) -> None:
+def _warn_once(message: str) -> None:
     log.warning("%s", message)

@@ -39,7 +39,7 @@ from tilewright.sources.model import Model, is_tensor
 from tilewright.sweep.kernels import open_kernel
 from tilewright.sweep.spec import Point
 from tilewright.targets import engine_for
-from tilewright.tuning import Tuner, Winners, kernels_of, run_id, stored_winners, tuning_by
+from tilewright.tuning import Tuner, Winners, kernels_of, stored_winners, tuning_by
 
 RACE_SECONDS = 1
 RETRY_SECONDS = 0.2  # before looking again at a point that another machine has claimed
@@ -145,19 +145,19 @@ class _Tuner:
     def _search(self, optimised: Optimised, engine: Engine, options: Options) -> Winners:
         session, journal, kernels = self._session, self._session.journal, kernels_of(optimised)
         assert journal
-        run = run_id(kernels, engine, options, session.sampler, session.trials)
-        finished = journal.finished(run)
-        if options.tune == "search" and not (finished and finished.budget >= options.budget):
+        # A plain sampler is judged by what it finds itself.
+        sampler = None if session.sampler == "ours" else session.sampler
+        known = stored_winners(journal, kernels, engine, options.library, sampler)
+        search = GraphSearch(optimised, engine, options, session, known)
+        if options.tune == "search" and not journal.has_finished(search.id, options.budget):
             try:
                 session.worker.wait()
-                search = GraphSearch(optimised, engine, options, session, run)
-                search.run(time.monotonic() + options.budget - sum(journal.costs(run)))
+                search.run(time.monotonic() + options.budget - sum(journal.costs(search.id)))
             except Stop as reason:
                 self.stopped = reason
         journal.publish()
-        self.trials += len(journal.costs(run))
-        sampler = None if session.sampler == "ours" else session.sampler
-        return stored_winners(journal, kernels, engine, options.library, sampler)
+        self.trials += len(journal.costs(search.id))
+        return search.winners
 
 
 def _engine(device: str, options: Options) -> Engine:

@@ -1,14 +1,14 @@
 import pytest
 from tuning_harness import MadeUpWorker
 
-from tilewright.tuning import warn_once
+from tilewright.tuning import _warn_once
 
 
 @pytest.fixture
 def database(tmp_path, monkeypatch):
     """The path of the default database, which is yet to be made."""
     monkeypatch.setenv("TILEWRIGHT_STORAGE", str(path := tmp_path / "tuning é ?%41#" / "tuning.db"))
-    warn_once.cache_clear()
+    _warn_once.cache_clear()
     return path
 
 
