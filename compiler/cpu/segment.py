@@ -20,6 +20,7 @@ from tilewright.ir.node import substitute
 from tilewright.ir.tile import TileProgram
 from tilewright.passes.memory import assign_slots
 from tilewright.passes.plan import Launch, Part
+from tilewright.runtime.engine import Pinned
 from tilewright.runtime.sizes import size_function
 
 # Positions in a job's pointers. A size is added to the first, which is 0.
@@ -35,7 +36,10 @@ class _Tables(NamedTuple):
 
 
 class Segment:
-    """Call it with the tensors of the external buffers, and the values of the symbols."""
+    """Call it with the tensors of the external buffers, and the values of the symbols.
+
+    The last of those tensors may come after the sizes, in `Pinned` tuples.
+    """
 
     def __init__(
         self,
@@ -58,7 +62,7 @@ class Segment:
         self._evaluate = size_function([*slot_sizes, *per_part], symbols)
         self._tables = lru_cache(maxsize=64)(self._make_tables)
 
-    def __call__(self, tensors: Sequence[torch.Tensor], sizes: tuple[int, ...]) -> None:
+    def __call__(self, tensors: Sequence[torch.Tensor], sizes: tuple[int, ...], *pinned: Pinned) -> None:
         words, arena_bytes, most_tasks = self._tables(sizes)
         threads = thread_count() if most_tasks > 1 else 1
         counter_bytes = WORD * self._row * (threads + 1)
@@ -74,6 +78,8 @@ class Segment:
                 *(0, start, *map(torch.Tensor.data_ptr, tensors)),
             ),
         )
+        for group in pinned:
+            job.extend(group.addresses)
         self._team.run(job.buffer_info()[0], threads)
         arena.release(memory)
         if job[STATUS]:

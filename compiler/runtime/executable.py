@@ -18,7 +18,7 @@ from tilewright.ir.index import Idx, Index, Symbol, bounds
 from tilewright.ir.program import Argument, Call, Opaque, View, leaves
 from tilewright.passes.measures import size_in_bytes
 from tilewright.passes.plan import Launch, Plan, VendorCall
-from tilewright.runtime.engine import Engine, Runner, torch_dtype
+from tilewright.runtime.engine import Engine, Pinned, Runner, torch_dtype
 from tilewright.runtime.sizes import python_source, symbol_sources
 
 Step = Call | list[Launch]
@@ -112,6 +112,7 @@ class Writer:
         }
         self.lines: list[str] = []
         self.variables: dict[str, str] = {}  # by the name of a buffer or an opaque value
+        self.pinned: dict[str, list[str]] = {}  # by the variable of a `Pinned`, the names of its values
         self.symbols: dict[Symbol, str] = {}
         self.numbers = itertools.count()
 
@@ -131,9 +132,9 @@ class Writer:
 
             preparation = Preparation(plan.prepare, self.engine, needed=last_use.keys())
             sources = self._tuple(self.variables[name] for name in preparation.sources)
-            self.lines.append(
-                f"{self._tuple(map(self._declare, preparation.results))} = {self._global(preparation)}({sources})"
-            )
+            self.lines.append(f"prepared = {self._global(preparation)}({sources})")
+            self._pin("prepared", preparation.results)
+        last_use |= {name: len(steps) for names in self.pinned.values() for name in names}
         for position, (step, names) in enumerate(zip(steps, touched, strict=True)):
             if isinstance(step, Call):
                 self._call(step, position)
@@ -170,6 +171,10 @@ class Writer:
         self.variables[name] = f"v{next(self.numbers)}"
         return self.variables[name]
 
+    def _pin(self, variable: str, names: list[str]) -> None:
+        self.pinned[variable] = names
+        self.variables |= {name: f"{variable}[{position}]" for position, name in enumerate(names)}
+
     def _tuple(self, items: Iterable[str]) -> str:
         return f"({''.join(f'{item}, ' for item in items)})"
 
@@ -181,9 +186,11 @@ class Writer:
         names = [f"v{next(self.numbers)}" if isinstance(x, Symbol) else self._declare(x.name) for x in inputs]
         given = len(inputs) - len(self.constants)
         self.lines += [f"{self._tuple(names[:given])} = inputs", "inputs.clear()"]
-        if self.constants:
+        if isinstance(self.constants, Pinned):
+            self._pin(self._global(self.constants), [x.name for x in inputs[given:]])
+        elif self.constants:
             self.lines.append(f"{self._tuple(names[given:])} = {self._global(tuple(self.constants))}")
-        for symbol, source in symbol_sources(inputs, names).items():
+        for symbol, source in symbol_sources(inputs[:given], names[:given]).items():
             self.symbols[symbol] = f"s{len(self.symbols)}"
             self.lines.append(f"{self.symbols[symbol]} = {source}")
         self.lines.append(f"sizes = {self._tuple(self.symbols.values())}")
@@ -209,8 +216,13 @@ class Writer:
                 self._allocate(self.owners.get(name, memory))
             if name in self.variables:
                 external.append(name)
-        runner = self._global(self.load(launches, external, list(self.symbols)))
-        self._watched(f"{runner}({self._tuple(self.variables[name] for name in external)}, sizes)", position)
+        used = set(external) if self.engine.joins_launches else set()
+        whole = {variable: names for variable, names in self.pinned.items() if not used.isdisjoint(names)}
+        pinned = dict.fromkeys(name for names in whole.values() for name in names)
+        external = [name for name in external if name not in pinned]
+        runner = self._global(self.load(launches, [*external, *pinned], list(self.symbols)))
+        arguments = [self._tuple(self.variables[name] for name in external), "sizes", *whole]
+        self._watched(f"{runner}({', '.join(arguments)})", position)
 
     def _call(self, call: Call, position: int) -> None:
         if isinstance(call.target, str):
