@@ -144,7 +144,11 @@ def read_rows(file: TextIO) -> Iterator[tuple[Entry, Run | None]]:
 
 def _csv_rows(lines: Iterable[str], delimiter: str) -> Iterator[Row]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_CELL))
-    rows = (cells for cells in csv.reader(lines, delimiter=delimiter, strict=True) if "".join(cells).strip())
+    rows = (
+        cells
+        for cells in csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
+        if "".join(cells).strip()
+    )
     names = [name.strip().lower() for name in next(rows, [])]
     if missing := [name for name in COLUMNS if name not in names]:
         raise ExchangeError(f"this is not an export: its header has no {missing[0]!r}")
