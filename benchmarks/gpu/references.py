@@ -79,31 +79,38 @@ def causal_attention(
 
 
 @triton.jit
+def _spread(values, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, GROUP: tl.constexpr):
+    return tl.reshape(
+        tl.broadcast_to(values[:, :, None], (BLOCK_N, BLOCK_K // GROUP, GROUP)), (BLOCK_N, BLOCK_K)
+    )
+
+
+@triton.jit
 def int4_matmul(
-    out_ptr, x_ptr, words_ptr, scale_ptr, zero_ptr,
+    out_ptr, x_ptr, words_ptr, scale_ptr, offset_ptr,
     M: tl.constexpr, N: tl.constexpr, K: tl.constexpr, GROUP: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
 ):  # fmt: skip
-    """`x @ ((codes - zero) * scale).T` in bfloat16. A word holds eight codes along K, and is loaded once.
+    """`x @ (codes * scale + offset).T` in bfloat16. A word holds eight codes along K, and is loaded once.
 
-    The weights are the left operand, which tensor cores take from registers. A code in the low bits of
-    0x4300 is the bfloat16 `128 + code`, so decoding converts no integer.
+    The weights are the left operand, which tensor cores take from registers. Neighbouring codes lie 16 bits
+    apart, and a code in the low bits of 0x4300 is the bfloat16 `128 + code`, so no integer is converted.
     """
-    tl.static_assert(GROUP % BLOCK_K == 0)
     task = tl.program_id(0)
     m = task % (M // BLOCK_M) * BLOCK_M + tl.arange(0, BLOCK_M)
     n = task // (M // BLOCK_M) * BLOCK_N + tl.arange(0, BLOCK_N)
     x_ptrs = x_ptr + m[None, :] * K + tl.arange(0, BLOCK_K)[:, None]
     words_ptrs = words_ptr + n[:, None] * (K // 8) + tl.arange(0, BLOCK_K // 8)[None, :]
-    shifts = 4 * tl.arange(0, 8)
+    groups = n[:, None] * (K // GROUP) + tl.arange(0, BLOCK_K // GROUP)[None, :]
+    shifts = 4 * tl.arange(0, 4)
     total = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
     for first in range(0, K, BLOCK_K):
-        group = n * (K // GROUP) + first // GROUP
-        scale, zero = tl.load(scale_ptr + group), tl.load(zero_ptr + group)
-        codes = (tl.load(words_ptrs)[:, :, None] >> shifts[None, None, :]) & 15
-        biased = tl.reshape(codes | 0x4300, (BLOCK_N, BLOCK_K)).to(tl.uint16).to(tl.bfloat16, bitcast=True)
-        weights = (biased - 128.0 - zero[:, None]) * scale[:, None]
-        total = tl.dot(weights, tl.load(x_ptrs), total)
+        pairs = (tl.load(words_ptrs)[:, :, None] >> shifts[None, None, :]) & 0x000F000F | 0x43004300
+        halves = tl.join(pairs.to(tl.uint16), (pairs >> 16).to(tl.uint16))
+        codes = tl.reshape(halves, (BLOCK_N, BLOCK_K)).to(tl.bfloat16, bitcast=True) - 128.0
+        scale = _spread(tl.load(scale_ptr + groups + first // GROUP), BLOCK_N, BLOCK_K, GROUP)
+        offset = _spread(tl.load(offset_ptr + groups + first // GROUP), BLOCK_N, BLOCK_K, GROUP)
+        total = tl.dot(tl.fma(codes, scale, offset), tl.load(x_ptrs), total)
         x_ptrs += BLOCK_K
         words_ptrs += BLOCK_K // 8
     tl.store(out_ptr + m[None, :] * N + n[:, None], total.to(tl.bfloat16))
