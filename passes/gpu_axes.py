@@ -7,14 +7,18 @@ indices are done once for each row, or once for each step of the loop.
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from functools import lru_cache
 
-from tilewright.ir.expr import Reduce
+from tilewright.ir.expr import Load, Reduce
 from tilewright.ir.index import Axis, Idx, Mod, hint, product, stride_of, unflatten
 from tilewright.ir.node import rewriter, walk
 from tilewright.ir.program import Kernel
 from tilewright.passes.axes import by_stride, scanned_axes
 from tilewright.passes.contraction import Contraction, contraction_of
-from tilewright.passes.measures import loads_in, points
+from tilewright.passes.gpu_dots import narrowed, products_of
+from tilewright.passes.grouping import is_decoded
+from tilewright.passes.measures import loads_in, points, reductions_in
 from tilewright.passes.structure import structure_of
 
 # An axis that is a multiple of the first, or as long as the second, fills large tiles by itself.
@@ -31,6 +35,36 @@ def merge_sides(kernel: Kernel) -> Kernel:
         positions = unflatten(Axis(f"{axes[0].name}.merged", product(extents)), extents)
         kernel = kernel.map(rewriter(replace=dict(zip(axes, positions, strict=True))))
     return kernel
+
+
+@lru_cache(maxsize=1 << 10)
+def with_a_row(kernel: Kernel) -> Kernel:
+    """A product of a 16-bit vector and packed weights, as a matrix product with one row.
+
+    Its weights then stream through shared memory as whole words, and the tensor cores do the adding.
+    """
+    structure, row = structure_of(kernel), Axis("row", 1)
+    vectors = {
+        narrowed(c.left) for c in structure.contractions if not c.rows and not c.batch and is_decoded(c.right)
+    }
+    sums = [reduction for group in structure.groups for reduction in group]
+    if len(vectors) != 1 or len(structure.contractions) != len(sums) or not all(map(contraction_of, sums)):
+        return kernel
+    (vector,) = vectors
+    if (
+        not vector.dtype.is_half
+        or reductions_in(vector)
+        or any(d.axes != kernel.axes or d.base for d in kernel.definitions)
+    ):
+        return kernel
+    loads = {x: Load(x.tensor, (x.indices[0] + row * x.tensor.shape[0],), x.guard) for x in loads_in(vector)}
+    moved = (d.map(rewriter(replace=loads)) for d in kernel.definitions)
+    padded = Kernel(
+        tuple(
+            replace(d, axes=(row, *d.axes), indices=(d.indices[0] + row * d.tensor.shape[0],)) for d in moved
+        )
+    )
+    return padded if len(products_of(padded)) == len(sums) else kernel
 
 
 def _phases(kernel: Kernel) -> Iterator[tuple[Axis, int]]:

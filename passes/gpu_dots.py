@@ -11,7 +11,9 @@ from tilewright.ir.index import Axis, Div, hint, nonnegative
 from tilewright.ir.node import walk
 from tilewright.ir.program import Kernel
 from tilewright.passes.contraction import contraction_of
+from tilewright.passes.gpu_codes import has_byte_codes, is_e4m3
 from tilewright.passes.gpus import Gpu
+from tilewright.passes.grouping import is_decoded
 from tilewright.passes.measures import loads_in, reductions_in
 from tilewright.passes.schedule import Schedule, block_key, tile_points
 from tilewright.passes.structure import structure_of
@@ -23,7 +25,7 @@ DOT_TYPES = {
     DType.bf16: (DType.f32, 16),
     DType.i8: (DType.i32, 32),
 }
-LEAST_SIDE = 16
+LEAST_SIDE, LONGEST_SIDE = 16, 256
 
 
 def narrowed(operand: Expr) -> Expr:
@@ -57,6 +59,7 @@ class Product:
     dtype: DType  # of the operands, as the hardware takes them
     stage: int  # which of the kernel's outermost loops it is in
     is_nested: bool  # it feeds another reduction
+    depths: tuple[int, int]  # the least block along the reduced axis, and the greatest
 
     @property
     def axes(self) -> tuple[Axis, Axis, Axis]:
@@ -89,7 +92,13 @@ def _product(reduction: Reduce, stage: int, is_nested: bool) -> Product | None:
         return None
     sides = (found.rows, found.columns, found.reduced)
     row, column, depth = (max(side, key=lambda axis: (hint(axis.extent), axis.name)) for side in sides)
-    return Product(found.left, found.right, row, column, depth, dtype, stage, is_nested)
+    operands = found.left, found.right
+    depths = DOT_TYPES[dtype][1], LONGEST_SIDE
+    if dtype is DType.f32 and any(has_byte_codes(x) and is_decoded(w) for x, w in (operands, operands[::-1])):
+        # Two quantised operands meet as codes, in steps that stay within the groups that share a scale.
+        groups = (sharing(x) for x in loads_in(found.left, found.right) if x.dtype is not DType.u32)
+        dtype, depths = DType.bf16, (32, min((size for size in groups if size >= 32), default=LONGEST_SIDE))
+    return Product(found.left, found.right, row, column, depth, dtype, stage, is_nested, depths)
 
 
 def load_bytes(load: Load, schedule: Schedule) -> float:
@@ -124,7 +133,7 @@ def shared_bytes(kernel: Kernel, schedule: Schedule, gpu: Gpu) -> int:
     for product in products_of(kernel):
         held = tiles.setdefault(product.stage, {})
         for operand in (product.left, product.right):
-            if as_plain_load(operand) is None:
+            if as_plain_load(operand) is None and not (gpu.has_fp8 and is_e4m3(operand)):
                 held[operand] = tile_points(operand.free, schedule) * product.dtype.size
             for load in loads_in(operand):
                 held[load] = load_bytes(load, schedule) * (1 if looped.isdisjoint(load.free) else buffers)

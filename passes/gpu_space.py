@@ -8,14 +8,21 @@ from tilewright.ir.index import Axis, Idx, bounds, hint, stride_of
 from tilewright.ir.node import free_axes
 from tilewright.ir.program import Kernel
 from tilewright.passes.axes import by_stride
-from tilewright.passes.gpu_dots import DOT_TYPES, LEAST_SIDE, accumulators, products_of, shared_bytes, sharing
+from tilewright.passes.gpu_axes import with_a_row
+from tilewright.passes.gpu_dots import (
+    LEAST_SIDE,
+    LONGEST_SIDE,
+    accumulators,
+    products_of,
+    shared_bytes,
+    sharing,
+)
 from tilewright.passes.machine import Machine
 from tilewright.passes.measures import loads_in, points, reductions_in
 from tilewright.passes.schedule import Schedule, Space, block_key, tile_points, tile_shapes
 from tilewright.passes.structure import revisited_axes, structure_of
 
 LONGEST_BLOCK = 1 << 14
-LONGEST_SIDE = 256
 MOST_PER_THREAD = 256  # elements of one tile; more can only spill, and takes minutes to compile
 MOST_THREADS = 1024
 TENSOR_MEMORY = 128 * 512  # the float32 elements that tcgen05 can hold
@@ -27,7 +34,7 @@ def covering(extent: float) -> int:
 
 
 def gpu_space(kernel: Kernel, machine: Machine) -> Space:
-    space = _GpuSpace(kernel, machine)
+    space = _GpuSpace(with_a_row(kernel), machine)
     return Space(space.axes, space.choices, space.default(), space.fits)
 
 
@@ -55,8 +62,8 @@ class _GpuSpace:
     def _sizes(self, axis: Axis) -> tuple[int, ...]:
         least, most = 1, LONGEST_BLOCK
         if axis in self.sides:
-            depths = (DOT_TYPES[p.dtype][1] for p in self.products if p.depth is axis)
-            least, most = max(depths, default=LEAST_SIDE), LONGEST_SIDE
+            ranges = [(LEAST_SIDE, LONGEST_SIDE), *(p.depths for p in self.products if p.depth is axis)]
+            least, most = max(low for low, _ in ranges), min(high for _, high in ranges)
         elif any(axis in p.left.free | p.right.free for p in self.products):
             most = 1
         most = max(least, min(most, covering(bounds(axis.extent)[1])))
@@ -143,10 +150,19 @@ class _GpuSpace:
     def _for_products(self) -> dict[str, int]:
         """Modest tiles, which spill nowhere. The cost model looks for better ones."""
         wanted = {"warps": 4, "stages": 2 if self.gpu.is_amd else 3, "group": 8, "tma": 1}
+        is_packed = any(sharing(load) > 1 for load in loads_in(*self.kernel.roots))
         is_chain = any(product.is_nested for product in self.products)
         for product in self.products:
             for axis in product.axes:
-                limit = 64 if axis is not product.depth else 32 if product.dtype.size > 2 else 64
+                limit = (
+                    64
+                    if axis is not product.depth
+                    else 32
+                    if product.dtype.size > 2
+                    else 128
+                    if is_packed
+                    else 64
+                )
                 if axis in whole_axes(self.kernel) or (product.is_nested and axis is product.depth):
                     limit = LONGEST_SIDE if hint(axis.extent) <= LONGEST_SIDE else limit
                 elif is_chain and product.dtype.size > 2:

@@ -8,6 +8,8 @@ from collections.abc import Hashable
 from tilewright.ir.index import Axis
 from tilewright.ir.program import Kernel
 from tilewright.ir.tile import TileProgram
+from tilewright.passes.gpu_axes import with_a_row
+from tilewright.passes.gpu_codes import multiply_codes
 from tilewright.passes.gpu_dots import products_of
 from tilewright.passes.gpu_loops import shape_loops
 from tilewright.passes.gpu_softmax import cheapen_softmax, rounds_weights
@@ -27,11 +29,12 @@ def tile_for_gpu(
     kernel: Kernel, schedule: Schedule, machine: Machine
 ) -> tuple[tuple[TileProgram, ...], tuple[Kernel, ...]]:
     """The programs to run one after another, and what each computes."""
+    kernel = with_a_row(kernel)
     if schedule.get("split", 1) == 1:
-        return (_tiled(kernel, schedule, rounds_weights(kernel)),), (kernel,)
+        return (_tiled(kernel, schedule, machine, rounds_weights(kernel)),), (kernel,)
     parts, merge, part = split_reductions(kernel, schedule["split"])
-    first = _tiled(parts, {**schedule, block_key(part): 1}, rounds_weights(kernel), part)
-    return (first, _tiled(merge, _merging(merge, schedule, machine), False)), (parts, merge)
+    first = _tiled(parts, {**schedule, block_key(part): 1}, machine, rounds_weights(kernel), part)
+    return (first, _tiled(merge, _merging(merge, schedule, machine), machine, False)), (parts, merge)
 
 
 def launch_class(kernel: Kernel, schedule: Schedule) -> Hashable:
@@ -48,11 +51,13 @@ def _merging(merge: Kernel, schedule: Schedule, machine: Machine) -> Schedule:
     return own if space.fits(own) else dict.fromkeys(space.choices, 1)
 
 
-def _tiled(kernel: Kernel, schedule: Schedule, round_weights: bool, part: Axis | None = None) -> TileProgram:
+def _tiled(
+    kernel: Kernel, schedule: Schedule, machine: Machine, round_weights: bool, part: Axis | None = None
+) -> TileProgram:
     program = tile(kernel, schedule, parallel_scatter=True, part=part)
     if not structure_of(kernel).contractions:
         return program
-    body = shape_loops(cheapen_softmax(program.body, round_weights))
+    body = shape_loops(cheapen_softmax(multiply_codes(program.body, machine.gpu), round_weights))
     # Tasks that share an operand, as the rows of one head share its keys, run together.
     grid = sorted(program.grid, key=lambda axis: "_block" in axis.name)
     return dataclasses.replace(program, grid=tuple(grid), body=without_dead_assignments(body))

@@ -76,7 +76,7 @@ class Value:
 class Code:
     def __init__(self, names: Names, lane_order: Sequence[Lane]) -> None:
         self.names = names
-        self.rank: dict[Lane, float] = {lane: position for position, lane in enumerate(lane_order)}
+        self.rank = {lane: position for position, lane in enumerate(lane_order)}
         self.blocks = [Block(0, always_runs=True)]
         self.values: list[Value] = []
         self.literals: dict[tuple[str, DType], Value] = {}
@@ -209,7 +209,8 @@ def _is_inlined(value: Value, text: str, users: list[Value]) -> bool:
     if len(users) > 1 or users[0].block is not value.block:
         return False
     is_assigned = users[0].template.endswith(" = {}")
-    return is_assigned or (not value.named and len(text) <= _LONG)
+    adds_up_pointers = value.dtype is None and users[0].dtype is None and not users[0].is_statement
+    return is_assigned or (not value.named and len(text) <= _LONG * (1.5 if adds_up_pointers else 1))
 
 
 def shape(lanes: Iterable[Lane]) -> str:

@@ -21,6 +21,11 @@ class Matrix:
     columns: int
     stride: int
     block: tuple[int, int]
+    is_fp8: bool  # its bytes are e4m3
+
+    @property
+    def torch_name(self) -> str:
+        return "float8_e4m3fn" if self.is_fp8 else self.tensor.dtype.torch_name
 
 
 @dataclass(frozen=True)
@@ -30,7 +35,7 @@ class MatrixTile:
     corner: tuple[Idx, Idx]
 
 
-def as_matrix_tile(load: Load, reduced: Lane) -> MatrixTile | None:
+def as_matrix_tile(load: Load, reduced: Lane, is_fp8: bool) -> MatrixTile | None:
     """Invalid positions of the reduced lane must read zeros. Those of the other lane may read anything."""
     (offset,), (size,) = load.indices, load.tensor.shape
     lanes = sorted(lanes_of(load), key=lambda lane: stride_of(offset, lane) == 1)
@@ -51,5 +56,7 @@ def as_matrix_tile(load: Load, reduced: Lane) -> MatrixTile | None:
     if reduced.extent != reduced.width and uncut(reduced) != edge:
         return None
     return MatrixTile(
-        Matrix(load.tensor, rows, columns, stride, (row.width, column.width)), (row, column), (top, left)
+        Matrix(load.tensor, rows, columns, stride, (row.width, column.width), is_fp8),
+        (row, column),
+        (top, left),
     )

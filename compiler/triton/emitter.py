@@ -11,16 +11,16 @@ from tilewright.ir import tile
 from tilewright.ir.dtypes import DType
 from tilewright.ir.expr import Apply, Const, Expr, Load, Tensor
 from tilewright.ir.index import Axis, Symbol, nonnegative
-from tilewright.ir.node import walk
 from tilewright.ir.ops import identity
 from tilewright.ir.tile import Dot, Fold, Lane, TileProgram, Var
 from tilewright.passes.tile_rewriting import assigned_in, variables_in
 from tilewright.triton.code import Names, Value
-from tilewright.triton.descriptors import Matrix, as_matrix_tile
-from tilewright.triton.expressions import Expressions, index_type
+from tilewright.triton.descriptors import Matrix
+from tilewright.triton.expressions import index_type
 from tilewright.triton.helpers import COMBINERS
 from tilewright.triton.operations import Operations
 from tilewright.triton.orientation import Matmul, find_matmuls, lane_order
+from tilewright.triton.products import Products
 from tilewright.triton.settings import Settings
 
 TASK = "task"
@@ -48,7 +48,7 @@ def emit(program: TileProgram, settings: Settings, *, is_part: bool, taken: Iter
     """A part of a launch has its task as a parameter. `taken` are the names of the module."""
     if program.scratch:
         raise ValueError(f"{program.name} has scratch, which only a CPU program may have")
-    matmuls = find_matmuls(program)
+    matmuls = find_matmuls(program, settings.gpu)
     is_softmax = any(isinstance(node, Apply) and node.op == "exp2" for node in tile.nodes(program.body))
     flushes = is_softmax and any(matmul.left.dtype.is_half for matmul in matmuls.values())
     code = Operations(Names([*taken, TASK]), lane_order(program, matmuls.values()), flushes)
@@ -64,18 +64,18 @@ def emit(program: TileProgram, settings: Settings, *, is_part: bool, taken: Iter
     words = set(re.findall(r"\w+", " ".join(lines)))
     parameters = {
         name: node
-        for node, name in emitter.identifiers.items()
+        for node, name in (emitter.identifiers | emitter.descriptors).items()
         if isinstance(node, Tensor | Matrix | Symbol) and name in words
     }
-    return Function(parameters, lines, frozenset(code.helpers), flushes)
+    return Function(parameters, lines, frozenset(code.helpers & words), flushes)
 
 
-class _Emitter(Expressions):
+class _Emitter(Products):
     def __init__(
         self, code: Operations, settings: Settings, program: TileProgram, matmuls: dict[Dot, Matmul]
     ) -> None:
-        super().__init__(code, settings)
-        self.program, self.matmuls = program, matmuls
+        super().__init__(code, settings, program)
+        self.matmuls = matmuls
         self.assigned = assigned_in(program.body)
         powers = (node for node in tile.nodes(program.body) if isinstance(node, Apply) and node.op == "exp2")
         self.scores = {
@@ -90,14 +90,10 @@ class _Emitter(Expressions):
 
     def identifier(self, node: Any) -> str:
         if node not in self.identifiers:
-            match node:
-                case Tensor(name):
-                    hint = f"{name}_ptr"
-                case Matrix(tensor):
-                    hint = f"{tensor.name}_tiles"
-                case _:
-                    hint = re.sub(r"^[a-z]+(?=\d*$)", lambda word: _WORDS.get(word[0], word[0]), node.name)
-            self.identifiers[node] = self.code.names.claim(hint)
+            word = re.sub(r"^[a-z]+(?=\d*$)", lambda word: _WORDS.get(word[0], word[0]), node.name)
+            self.identifiers[node] = self.code.names.claim(
+                f"{node.name}_ptr" if isinstance(node, Tensor) else word
+            )
         return self.identifiers[node]
 
     def rebind(self, node: Tensor | Var) -> None:
@@ -271,46 +267,6 @@ class _Emitter(Expressions):
             op != "add" or is_square or not node.dtype.is_float
         )
         return folded if is_idle else code.apply(op, first, folded)
-
-    def matmul(self, matmul: Matmul, dot: Dot) -> Value:
-        code, sides = self.code, (matmul.row, matmul.column)
-        operands = [
-            self.oriented(self.operand(matmul.left, matmul, dot), (matmul.row, matmul.inner)),
-            self.oriented(self.operand(matmul.right, matmul, dot), (matmul.inner, matmul.column)),
-        ]
-        start = self.value(dot.start)
-        accumulates = set(start.lanes) <= set(sides)
-        if accumulates and code.constants.get(start) != 0:
-            operands.append(self.oriented(code.tile(start, code.dims(sides)), sides))
-        arguments = ["{}"] * len(operands)
-        if matmul.left.dtype is DType.f32:
-            arguments.append(f'input_precision="{"tf32" if self.settings.tf32 else "ieee"}"')
-        if dot.dtype is DType.i32:
-            arguments.append("out_dtype=tl.int32")
-        text = f"tl.dot({', '.join(arguments)})"
-        result = code.make(text, [(operand, 0) for operand in operands], dot.dtype, sides, hint="product")
-        result = self.oriented(result, code.dims(sides))
-        return result if accumulates else code.apply("add", start, result)
-
-    def operand(self, node: Expr, matmul: Matmul, dot: Dot) -> Value:
-        code = self.code
-        streams = (
-            self.settings.tma
-            and len(code.blocks) > 1
-            and dot.lanes == (matmul.inner,)
-            and self.program.written.isdisjoint(walk(node))
-        )
-        if not (streams and isinstance(node, Load) and (found := as_matrix_tile(node, matmul.inner))):
-            return self.padded(node, dot.lanes, 0)
-        corner = [(code.cast(self.value(index), DType.i32), 0) for index in found.corner]
-        text, hint = f"{self.identifier(found.matrix)}.load([{{}}, {{}}])", found.matrix.tensor.name
-        return code.make(text, corner, node.dtype, found.lanes, touches_memory=True, named=True, hint=hint)
-
-    def oriented(self, matrix: Value, lanes: tuple[Lane, ...]) -> Value:
-        matrix = self.code.tile(matrix, self.code.dims(lanes)) if len(matrix.lanes) < 2 else matrix
-        if matrix.lanes == lanes:
-            return matrix
-        return self.code.make("tl.trans({})", [(matrix, 0)], matrix.dtype, lanes, hint=f"{matrix.hint}_t")
 
     def store(self, store: tile.Store) -> None:
         code, staged = self.code, []

@@ -20,7 +20,6 @@ from tilewright.ir.expr import (
     Tensor,
     as_index,
     at_least,
-    const,
 )
 from tilewright.ir.index import (
     Axis,
@@ -45,7 +44,7 @@ from tilewright.ir.tile import Lane, Var, lanes_of
 from tilewright.passes.gpu_dots import as_plain_load
 from tilewright.passes.gpu_loops import uncut
 from tilewright.triton.code import ATOM, Value, shape
-from tilewright.triton.operations import Operations, exact_inverse, fits_i32
+from tilewright.triton.operations import Operations, fits_i32
 from tilewright.triton.settings import Settings
 
 FAULTS = {BAD_INDEX: "index out of range", ZERO_DIVISOR: "integer division by zero"}
@@ -127,41 +126,42 @@ class Expressions:
                 return self.loaded_once(load, fill) if repr(fill) != "-0.0" else None
             case Apply("div", (Const(1), Apply("sqrt", (square,))), DType.f32):
                 return code.call("tl.rsqrt", [code.tile(self.value(square))], node.dtype)
-            case Apply(
-                "cast", (Apply("add" | "sub" | "mul" | "div" as op, (left, right), DType.f32),), half
-            ) if half.is_half:
-                return self.in_half(op, left, right, half)
+            case Apply("shl" | "shr" as op, (value, Apply("cast", (IndexValue(count),)))) if within(
+                count, node.dtype.bits
+            ):
+                shift = code.cast(self.value(count), node.dtype)
+                return code.infix(
+                    code.tile(self.value(value)),
+                    "<<" if op == "shl" else ">>",
+                    shift,
+                    node.dtype,
+                    hint="shifted",
+                )
         return None
 
-    def in_half(self, op: str, left: Expr, right: Expr, half: DType) -> Value | None:
-        """An op on 16-bit values that rounds once gives what rounding its float32 result does."""
-        code = self.code
-        if op == "div" and isinstance(right, Const) and (inverse := exact_inverse(right.value)):
-            op, right = "mul", const(inverse, DType.f32)
-        if op == "div":
-            # Its error of two units in the last place of a float32 is far below the rounding that follows.
-            ratio = code.infix(self.value(left), "/", code.tile(self.value(right)), DType.f32, hint="ratio")
-            return code.cast(ratio, half)
-        narrow = [_exactly_in(half, x) for x in (left, right)]
-        if None in narrow or (self.settings.gpu.is_amd and half is DType.bf16):
-            return None
-        return code.apply(op, *map(self.value, narrow))
+    def coarser(self, lane: Lane, run: int) -> Lane:
+        """A lane with one position for each run of another's."""
+        coarse = Lane(f"{lane.name}_by_{run}", ceil_div(lane.extent, run), lane.width // run, False)
+        self.code.rank.setdefault(coarse, self.code.rank[lane])
+        return coarse
+
+    def for_each_run(self, load: Load, lane: Lane, run: int, fill: Scalar = 0) -> Value:
+        (offset,), coarse = load.indices, self.coarser(lane, run)
+        moved = rewriter(replace={node: coarse // (node.right // run) for node in _divisions(offset, lane)})
+        return self.loaded_once(Load(load.tensor, (moved(offset),), load.guard), fill)
 
     def loaded_once(self, load: Load, fill: Scalar) -> Value:
         """Where runs of positions share an element, as the codes in a packed word do, the load has one for each."""
-        code, (offset,) = self.code, load.indices
-        if not (found := _shared_runs(load)):
-            return self.load(load.tensor, *self.access(load.tensor, offset, load.guard, load.free), fill)
+        if not (found := shared_runs(load)):
+            return self.load(
+                load.tensor, *self.access(load.tensor, load.indices[0], load.guard, load.free), fill
+            )
         lane, run = found
-        coarse = Lane(f"{lane.name}_by_{run}", ceil_div(lane.extent, run), lane.width // run, False)
-        code.rank.setdefault(coarse, code.rank[lane] - run / (2 * lane.width))
-        moved = rewriter(replace={node: coarse // (node.right // run) for node in _divisions(offset, lane)})
-        few = self.loaded_once(Load(load.tensor, (moved(offset),), load.guard), fill)
-        lanes = code.dims(load.free)
-        spread = ", ".join(":, None" if other is coarse else ":" for other in few.lanes)
-        widths = [width for x in few.lanes for width in ((x.width, run) if x is coarse else (x.width,))]
-        text = f"tl.reshape(tl.broadcast_to({{}}[{spread}], {tuple(widths)}), {shape(lanes)})"
-        return code.make(text, [(few, ATOM)], few.dtype, lanes, hint=f"{few.hint}_spread", named=True)
+        few, lanes = self.for_each_run(load, lane, run, fill), self.code.dims(load.free)
+        spread = ", ".join(":" if x in lanes else ":, None" for x in few.lanes)
+        widths = tuple(width for x in few.lanes for width in ((x.width,) if x in lanes else (x.width, run)))
+        text = f"tl.reshape(tl.broadcast_to({{}}[{spread}], {widths}), {shape(lanes)})"
+        return self.code.make(text, [(few, ATOM)], few.dtype, lanes, hint=f"{few.hint}_spread", named=True)
 
     def apply(self, node: Apply) -> Value:
         code, args = self.code, [self.value(arg) for arg in node.args]
@@ -282,7 +282,7 @@ class Expressions:
         while isinstance(source, Apply) and source.op == "cast":
             source = source.args[0]
         load = self.loaded.get(source) if isinstance(source, Var) else as_plain_load(source)
-        zeroed = load.free if load and fill == 0 and not _shared_runs(load) else ()
+        zeroed = load.free if load and fill == 0 and not shared_runs(load) else ()
         mask = self.all_of(self.validity(lane for lane in lanes if lane not in zeroed))
         if mask is not None:
             value = code.apply("where", mask, value, fill, hint="padded")
@@ -305,20 +305,11 @@ def _is_clamped(value: Expr, size: Idx) -> bool:
     return False
 
 
-def _exactly_in(half: DType, value: Expr) -> Expr | None:
-    match value:
-        case Apply("cast", (source,)) if source.dtype is half:
-            return source
-        case Const(number) if half.convert(number) == number:
-            return const(number, half)
-    return None
-
-
 def _divisions(offset: Idx, lane: Lane) -> list[Any]:
     return [node for node in walk(offset) if isinstance(node, Div) and node.left is lane]
 
 
-def _shared_runs(load: Load) -> tuple[Lane, int] | None:
+def shared_runs(load: Load) -> tuple[Lane, int] | None:
     """A lane that the load only divides by powers of two, and the least of them."""
     (offset,) = load.indices
     for lane in lanes_of(offset):

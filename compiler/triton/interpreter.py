@@ -64,6 +64,7 @@ class Interpreter:
 def _argument(parameter: Parameter, value: Any) -> Any:
     name = parameter.dtype.torch_name
     dtype = tl.int1 if name == "bool" else getattr(tl, name)
+    dtype = tl.float8e4nv if parameter.matrix and parameter.matrix.is_fp8 else dtype
     if parameter.tensor is None:
         return tl.full((), value, dtype)
     address, kind = value.base.data_ptr() if parameter.matrix else value, tl.pointer_type(dtype)
@@ -106,6 +107,10 @@ class _Language:
         checked = True if mask is None else mask.handle.data.astype(bool)
         if (checked & ~holds.handle.data.astype(bool)).any():
             raise _Stop(next(error_for(fault) for fault, text in FAULTS.items() if text == message))
+
+    @staticmethod
+    def interleave(even: Any, odd: Any) -> Any:
+        return tl.reshape(tl.join(even, odd), (*even.shape[:-1], 2 * even.shape[-1]))
 
     def cumsum(self, tile: Any, axis: int) -> Any:
         return self.associative_scan(tile, axis, lambda a, b: a + b)

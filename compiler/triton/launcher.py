@@ -23,7 +23,6 @@ from tilewright.cache import write_atomically
 from tilewright.ir.index import Symbol, bounds, evaluate
 from tilewright.ir.node import substitute
 from tilewright.ir.tile import TileProgram
-from tilewright.runtime.engine import torch_dtype
 from tilewright.triton.descriptors import ALIGNMENT, Matrix
 from tilewright.triton.module import Module, emit_module, rewrite_program
 from tilewright.triton.offline import compile_module
@@ -195,7 +194,7 @@ def _describer(matrix: Matrix, rows: int) -> Callable[[int], Any]:
 
     @lru_cache(maxsize=1 << 8)
     def describe(address: int) -> Any:
-        base = _Pointer(address, torch_dtype(matrix.tensor.dtype))
+        base = _Pointer(address, getattr(torch, matrix.torch_name))
         return TensorDescriptor(base, [rows, matrix.columns], [matrix.stride, 1], list(matrix.block))
 
     return describe

@@ -41,7 +41,7 @@ class Naming:
 def comment(launch: Launch) -> str:
     origins = [origin for part in launch.parts for origin in part.origins]
     lines = [f"Fuses {', '.join(dict.fromkeys(origin.op.removesuffix('.default') for origin in origins))}"]
-    if modules := dict.fromkeys(filter(None, map(_module, origins))):
+    if modules := dict.fromkeys(module for module in map(_module, origins) if module.strip("0123456789.")):
         lines.append(f"From {', '.join(modules)}")
     return "\n".join(textwrap.fill(line, 100) for line in lines) if origins else ""
 
@@ -75,4 +75,6 @@ def _joined(words: Iterable[str]) -> str:
 def _short(name: str) -> str:
     """`layers_3_mlp_up_proj_weight` is `up_proj_weight` in every layer."""
     words = re.findall(r"[A-Za-z0-9]+", re.sub(r"^(kwargs|args_\d+)_(?=[a-z])|^.*_\d+_(?=[a-z])", "", name))
+    if "packed" in words[:-1]:  # `up_proj_weight.packed_scales` is `up_proj_scales`
+        words = [word for word in words if word not in ("weight", "packed")]
     return "_".join(words[-3:]) or "tensor"

@@ -79,7 +79,7 @@ def _signature(parameter: Parameter) -> str:
     dtype = parameter.dtype
     name = "i1" if dtype is DType.bool else re.sub("^f", "fp", dtype.name)
     if parameter.matrix:
-        return f"tensordesc<{name}{list(parameter.matrix.block)}>"
+        return f"tensordesc<{'fp8e4nv' if parameter.matrix.is_fp8 else name}{list(parameter.matrix.block)}>"
     return "*" * parameter.is_pointer + name
 
 

@@ -49,8 +49,10 @@ class Operations(Code):
         """A bare literal only where Triton gives that literal the same value and no wider type."""
         if dtype is DType.f32:
             is_plain = math.copysign(1, number) > 0 if number == 0 else not abs(number) < _SMALLEST_NORMAL_F32
+        elif dtype.is_half:
+            is_plain = 1 <= abs(number) <= 2048 and number == int(number)
         else:
-            is_plain = dtype in (DType.i32, DType.i64) and fits_i32(number, number)
+            is_plain = dtype in (DType.i32, DType.u32, DType.i64) and fits_i32(number, number)
         value = self.literal(_number(number, dtype), dtype) if is_plain else self.full(number, dtype)
         self.constants[value] = number
         return value
@@ -186,5 +188,5 @@ def dtype_of(value: Value) -> DType:
 
 def _number(number: Scalar, dtype: DType) -> str:
     if not dtype.is_float:
-        return str(int(number))
+        return hex(int(number)) if not dtype.is_signed and number > 255 else str(int(number))
     return literal_text(float(number), dtype) if math.isfinite(number) else f'float("{number}")'

@@ -1,4 +1,4 @@
-"""Fills the gaps of Triton's interpreter: bfloat16, and libdevice. Standalone modules carry a copy of this file."""
+"""Fills the gaps of Triton's interpreter: bfloat16, fp8 and libdevice. Standalone modules carry a copy of this file."""
 # mypy: allow-untyped-defs
 
 import numpy as np
@@ -35,6 +35,10 @@ def builder_repairs():
     builder, original = interpreter_builder, type(interpreter_builder)
 
     def widen(handle):
+        if handle.dtype.scalar == tl.float8e4nv:
+            return TensorHandle(
+                torch.from_numpy(handle.data.copy()).view(torch.float8_e4m3fn).float().numpy(), tl.float32
+            )
         if handle.dtype.scalar != tl.bfloat16:
             return handle
         return TensorHandle((handle.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
@@ -42,13 +46,28 @@ def builder_repairs():
     def cast_impl(source, target):
         if target.scalar != tl.bfloat16:
             return original.cast_impl(builder, widen(source), target)
-        rounded = torch.from_numpy(source.data.astype(np.float32)).bfloat16()
+        rounded = torch.from_numpy(widen(source).data.astype(np.float32)).bfloat16()
         return TensorHandle(rounded.view(torch.uint16).numpy(), tl.bfloat16)
 
     def binary_op(left, right, op):
         result = original.binary_op(builder, widen(left), widen(right), op)
         is_narrow = left.dtype.scalar == tl.bfloat16 and result.data.dtype != bool
         return cast_impl(result, tl.bfloat16) if is_narrow else result
+
+    def create_fma(*operands):
+        result = original.create_fma(builder, *map(widen, operands))
+        return cast_impl(result, tl.bfloat16) if operands[0].dtype.scalar == tl.bfloat16 else result
+
+    def create_fp_to_fp(source, target, _rounding):
+        if target.scalar != tl.float8e4nv:
+            return cast_impl(source, target)
+        rounded = (
+            torch.from_numpy(widen(source).data.astype(np.float32)).clamp(-448, 448).to(torch.float8_e4m3fn)
+        )
+        return TensorHandle(rounded.view(torch.uint8).numpy(), tl.float8e4nv)
+
+    def get_bf16(number):
+        return cast_impl(builder.get_fp32(number), tl.bfloat16)
 
     def create_dot(left, right, *rest):
         return original.create_dot(builder, widen(left), widen(right), *rest)
@@ -57,4 +76,7 @@ def builder_repairs():
         # The original gives the result of a comparison the type of its operands.
         return TensorHandle(np.full(target.shape, scalar.data.reshape(())), target.scalar)
 
-    return {method.__name__: method for method in (cast_impl, binary_op, create_dot, create_splat)}
+    return {
+        method.__name__: method
+        for method in (cast_impl, binary_op, get_bf16, create_fma, create_fp_to_fp, create_dot, create_splat)
+    }

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import importlib.resources
 import textwrap
-from collections.abc import Iterable
+from collections.abc import Sequence
 
 from tilewright.ir.index import Idx
 from tilewright.passes.plan import Launch
@@ -14,21 +14,19 @@ from tilewright.triton.engine import TritonEngine
 from tilewright.triton.module import Module, Parameter, source_file
 
 
-def kernels_source(engine: TritonEngine, launches: Iterable[Launch]) -> tuple[str, dict[Launch, str]]:
+def kernels_source(engine: TritonEngine, launches: Sequence[Launch]) -> tuple[str, list[str]]:
     """The text, and the name of the function that starts each launch.
 
     A function takes a tensor for each operand of each part, and then the sizes of each part.
     """
-    launchers = {launch: engine.launcher(launch) for launch in launches}
+    launchers = [engine.launcher(launch) for launch in launches]
     # Nothing here checks sizes, so those that may be large get wide indices.
-    chosen = {x: x.general if x.module.symbols else x.module for x in launchers.values()}
+    chosen = {x: x.general if x.module.symbols else x.module for x in launchers}
     modules = list(chosen.values())
     describes = any(parameter.matrix for module in modules for parameter in module.parameters)
     imports = ["import torch", *["from triton.tools.tensor_descriptor import TensorDescriptor"] * describes]
     blocks = [source_file(modules, imports).rstrip(), *map(_starter, modules), _repairs()]
-    return "\n\n\n".join(blocks) + "\n", {
-        launch: f"launch_{chosen[x].kernel}" for launch, x in launchers.items()
-    }
+    return "\n\n\n".join(blocks) + "\n", [f"launch_{chosen[x].kernel}" for x in launchers]
 
 
 def _starter(module: Module) -> str:
@@ -45,7 +43,8 @@ def _starter(module: Module) -> str:
             return size(parameter.size)
         if matrix := parameter.matrix:
             view = f"[{size(matrix.rows)}, {matrix.columns}], [{matrix.stride}, 1], {list(matrix.block)}"
-            return f"TensorDescriptor({tensors[parameter.tensor]}, {view})"
+            base = tensors[parameter.tensor] + f".view(torch.{matrix.torch_name})" * matrix.is_fp8
+            return f"TensorDescriptor({base}, {view})"
         return tensors[parameter.tensor]
 
     arguments = [*map(argument, module.parameters), ", ".join(f"{k}={v}" for k, v in module.options.items())]

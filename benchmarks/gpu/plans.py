@@ -1,0 +1,80 @@
+"""Plans a workload for a GPU that is not there, without running it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from workloads import Built, Workload
+
+from tilewright.capture.lower import lower
+from tilewright.capture.trace import trace
+from tilewright.ir.program import Program
+from tilewright.options import parse_options
+from tilewright.passes.pipeline import Optimised
+from tilewright.passes.plan import Plan
+from tilewright.pipeline import optimise_program
+from tilewright.planning import plan_kernels
+from tilewright.triton.engine import TritonEngine
+
+
+@dataclass(frozen=True)
+class Graph:
+    program: Program
+    static_inputs: Mapping[int, str]
+    options: Mapping[str, Any]
+
+    def optimised(self, engine: TritonEngine) -> Optimised:
+        return optimise_program(self.program, engine, parse_options(self.options), self.static_inputs)
+
+    def plan(self, engine: TritonEngine) -> Plan:
+        return plan_kernels(self.optimised(engine), engine, parse_options(self.options))
+
+
+def engine_for(target: str) -> TritonEngine:
+    return TritonEngine(torch.device("cpu"), target)
+
+
+def without_values(workload: Workload, layers: int) -> Built:
+    """In bfloat16. No weight is initialised, since nothing runs."""
+    with torch.device("meta"):
+        model, inputs = workload.build(layers)
+    for name, value in inputs.items():
+        if isinstance(value, torch.Tensor):
+            dtype = torch.bfloat16 if value.is_floating_point() else value.dtype
+            inputs[name] = torch.ones(value.shape, dtype=dtype)
+    return model.to(torch.bfloat16).to_empty(device="cpu"), inputs
+
+
+def empty_results(graph: torch.fx.GraphModule) -> Callable[[list[Any]], list[Any]]:
+    """Stands in for a compiled graph."""
+    values = [getattr(node, "meta", {}).get("val") for node in graph.graph.output_node().args[0]]
+
+    def run(_inputs: list[Any]) -> list[Any]:
+        return [x if x is None else torch.empty_strided(x.shape, x.stride(), dtype=x.dtype) for x in values]
+
+    run._boxed_call = True
+    return run
+
+
+def call_once(model: Callable[..., Any], inputs: Mapping[str, Any], backend: Any, backward: bool) -> None:
+    torch._dynamo.reset()
+    with torch.set_grad_enabled(backward):
+        result = torch.compile(model, backend=backend)(**inputs)
+        if backward:
+            result.backward(torch.empty_like(result))
+
+
+def graphs_of(
+    model: Callable[..., Any], inputs: Mapping[str, Any], options: Mapping[str, Any], backward: bool = False
+) -> list[Graph]:
+    graphs = []
+
+    def collect(graph: torch.fx.GraphModule, static_inputs: Mapping[int, str], *_: Any) -> Any:
+        graphs.append(Graph(lower(graph, strict=True).program, static_inputs, {"library": False, **options}))
+        return empty_results(graph)
+
+    call_once(model, inputs, lambda module, examples: trace(module, examples, collect), backward)
+    return graphs

@@ -1,0 +1,197 @@
+"""Ranks a GPU's schedules and predicts their times, with nothing compiled and nothing measured."""
+
+from __future__ import annotations
+
+import itertools
+import operator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import cache
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+
+from tilewright.costmodel.gpu_problems import OPERAND_TYPES, matmul_kernel
+from tilewright.costmodel.gpu_resources import (
+    Features,
+    columns_of,
+    predict_usage,
+    resource_features,
+    rough_usage,
+)
+from tilewright.costmodel.gpu_time import Timing, Usage
+from tilewright.costmodel.trees import Forest, load_forests
+from tilewright.ir.index import hint
+from tilewright.ir.program import Kernel
+from tilewright.passes.gpu_axes import with_a_row
+from tilewright.passes.gpu_dots import LEAST_SIDE, products_of, shared_bytes
+from tilewright.passes.gpu_space import MOST_THREADS, covering, gpu_space, whole_axes
+from tilewright.passes.machine import Machine, gpu_machine
+from tilewright.passes.schedule import Schedule, Space, block_key
+
+SHIPPED = Path(__file__).parent / "trained" / "gpu.npz"
+FINALISTS = 4  # schedules that are tiled at a time, for the learnt model to look at
+ROUNDS = 4
+
+Config = TypeVar("Config", bound=Mapping[str, Any])
+Forests = Mapping[str, Forest]
+
+
+@cache
+def shipped() -> Forests:
+    return load_forests(SHIPPED)
+
+
+def usage(
+    kernel: Kernel, machine: Machine, schedules: Sequence[Schedule], forests: Forests | None = None
+) -> list[Usage]:
+    return predict_usage(forests or shipped(), [resource_features(kernel, x, machine) for x in schedules])
+
+
+def time_features(
+    kernel: Kernel, machine: Machine, schedules: Sequence[Schedule], forests: Forests
+) -> list[Features]:
+    timing = Timing(with_a_row(kernel), machine)
+    return list(map(timing.features, schedules, usage(kernel, machine, schedules, forests)))
+
+
+def seconds_from(rows: Sequence[Features], forests: Forests) -> np.ndarray:
+    """The analytic estimate, with the learnt correction if training found that it ranks better."""
+    columns = columns_of(rows)
+    return columns["seconds"] * (np.exp(forests["ranking"].predict(columns)) if "ranking" in forests else 1)
+
+
+def seconds(
+    kernel: Kernel, machine: Machine, schedules: Sequence[Schedule], forests: Forests | None = None
+) -> np.ndarray:
+    forests = forests or shipped()
+    return (
+        seconds_from(time_features(kernel, machine, schedules, forests), forests)
+        if schedules
+        else np.zeros(0)
+    )
+
+
+def best(kernel: Kernel, machine: Machine, forests: Forests | None = None) -> Schedule:
+    """The fastest of those that are not expected to spill."""
+    forests, space = forests or shipped(), gpu_space(kernel, machine)
+    padded = with_a_row(kernel)
+    if not products_of(padded) and rough_usage(kernel, space.default, machine).registers <= 48:
+        return space.default
+    candidates = iter(
+        _by_rough_time(padded, machine, space) if products_of(padded) else _with_more_warps(space)
+    )
+    seen: list[tuple[float, float, Schedule]] = []
+    for _ in range(ROUNDS):
+        if not (finalists := list(itertools.islice(candidates, FINALISTS if products_of(padded) else 1))):
+            break
+        rows = time_features(kernel, machine, finalists, forests)
+        seen += zip((row["spills"] for row in rows), seconds_from(rows, forests), finalists, strict=True)
+        if any(spills == 0 for spills, _, _ in seen):
+            break
+    return min(seen, key=operator.itemgetter(0, 1), default=(0, 0, space.default))[2]
+
+
+def _with_more_warps(space: Space) -> Iterator[Schedule]:
+    """A kernel with no product is bound by memory, and the default's blocks suit that."""
+    more = ({**space.default, "warps": n} for n in space.choices["warps"] if n >= space.default["warps"])
+    return filter(space.is_legal, more)
+
+
+def _by_rough_time(kernel: Kernel, machine: Machine, space: Space) -> list[Schedule]:
+    """For each shape of the result's tile, the best steps, stages and split. Later ones use fewer registers."""
+    products, timing, whole = products_of(kernel), Timing(kernel, machine), whole_axes(kernel)
+    by_groups = machine.gpu.tensor_cores in ("wgmma", "tcgen05") and min(
+        hint(axis.extent) for p in products for axis in (p.row, p.column) if axis not in whole
+    ) >= 64  # fmt: skip
+
+    def blocks(axes: Iterable[Any], least: int) -> dict[str, list[int]]:
+        spans = {block_key(axis): covering(hint(axis.extent)) for axis in axes if axis not in whole}
+        fitting = {
+            key: [n for n in space.choices[key] if min(least, span) <= n <= span]
+            for key, span in spans.items()
+        }
+        return {key: sizes or [space.default[key]] for key, sizes in fitting.items()}
+
+    def rough(schedule: Schedule) -> tuple[float, float]:
+        estimate = rough_usage(kernel, schedule, machine)
+        return timing.features(schedule, estimate)["seconds"], estimate.registers
+
+    def varied(start: Schedule, choices: Mapping[str, Sequence[int]]) -> list[Schedule]:
+        others = (
+            {**start, **dict(zip(choices, values, strict=True))}
+            for values in itertools.product(*choices.values())
+        )
+        return list(filter(space.fits, others))
+
+    sides = blocks({axis for p in products for axis in (p.row, p.column)}, 64 if by_groups else LEAST_SIDE)
+    sides = dict(sorted(sides.items())) | {"warps": [4, 8] if by_groups else [2, 4, 8]}
+    # A product that feeds another takes its whole depth in one step.
+    depths = blocks({p.depth for p in products if not p.is_nested and block_key(p.depth) not in sides}, 32)
+    start = {**space.default, "stages": 2}
+    shapes = sorted(varied(start, sides), key=rough)[: FINALISTS * ROUNDS]
+    stages = [n for n in space.choices["stages"] if n <= 4 and (n > 1 or machine.gpu.is_amd)]
+    moves = [*({key: sizes} for key, sizes in sorted(depths.items())), {"stages": stages}]
+    moves += [{"split": space.choices["split"][:6]}] if "split" in space.choices else []
+    refined = []
+    for schedule in shapes:
+        for move in moves:
+            schedule = min([schedule, *varied(schedule, move)], key=rough)
+        refined.append(schedule)
+    refined.sort(key=rough)
+    leanest = sorted(
+        varied(start | {key: sizes[0] for key, sizes in depths.items()}, sides), key=lambda x: rough(x)[::-1]
+    )
+    return refined[: FINALISTS * (ROUNDS - 1)] + leanest[:FINALISTS]
+
+
+def rank_matmul(m: int, n: int, k: int, dtype: Any, configs: Iterable[Config], target: str) -> list[Config]:
+    """The configs for an (m x k)(k x n) product, best first. Those that the GPU can't run come last.
+
+    Each config is a dict of `block_m`, `block_n`, `block_k`, `num_warps` and `num_stages`, and may have `split_k`.
+    Other keys are left alone. `dtype` is torch's, or a name such as "bf16", "fp8" or "tf32". float32 counts as
+    TF32, as in `tl.dot`. `target` is a GPU such as "cuda:90" or "hip:gfx942".
+    """
+    if (stored := OPERAND_TYPES.get(str(dtype).removeprefix("torch."))) is None:
+        raise ValueError(f"unknown dtype {dtype!r}; valid ones: torch's, or {', '.join(OPERAND_TYPES)}")
+    sizes = [_positive(name, size) for name, size in (("m", m), ("n", n), ("k", k))]
+    machine, configs = gpu_machine(str(target), tf32=True), list(configs)
+    kernel = matmul_kernel(*sizes, stored, stored.size == 1)
+    schedules = [matmul_schedule(config) for config in configs]
+    runnable = [place for place, schedule in enumerate(schedules) if _can_run(kernel, schedule, machine)]
+    times = dict(
+        zip(runnable, seconds(kernel, machine, [schedules[place] for place in runnable]), strict=True)
+    )
+    return [
+        configs[place] for place in sorted(range(len(configs)), key=lambda place: times.get(place, np.inf))
+    ]
+
+
+def matmul_schedule(config: Mapping[str, Any]) -> Schedule:
+    names = {
+        "block_m": "block_m",
+        "block_n": "block_n",
+        "block_k": "block_k",
+        "warps": "num_warps",
+        "stages": "num_stages",
+    }
+    if not isinstance(config, Mapping) or not config.keys() >= set(names.values()):
+        raise ValueError(f"a config is a dict of {', '.join(names.values())}; this is not: {config!r}")
+    schedule = {knob: _positive(name, config[name] or knob == "stages") for knob, name in names.items()}
+    return schedule | {"split": _positive("split_k", config.get("split_k") or 1)}
+
+
+def _positive(name: str, value: Any) -> int:
+    if not hasattr(value, "__index__") or value < 1:
+        raise ValueError(f"{name} must be a positive integer, not {value!r}")
+    return operator.index(value)
+
+
+def _can_run(kernel: Kernel, schedule: Schedule, machine: Machine) -> bool:
+    gpu, blocks = machine.gpu, [schedule[f"block_{axis}"] for axis in "mnk"]
+    are_powers = all(value & (value - 1) == 0 for value in (*blocks, schedule["warps"]))
+    has_room = (
+        schedule["warps"] * gpu.warp_size <= MOST_THREADS
+        and shared_bytes(kernel, schedule, gpu) <= gpu.shared_per_block
+    )
+    return are_powers and min(blocks) >= LEAST_SIDE and has_room
