@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import contextlib
+import os
+from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
@@ -13,7 +16,7 @@ from tilewright.passes.gpu_tiles import LAUNCH_KNOBS
 from tilewright.passes.machine import GPU, gpu_machine
 from tilewright.passes.plan import Launch
 from tilewright.runtime.engine import Runner
-from tilewright.triton.launcher import Launcher
+from tilewright.triton.launcher import LANGUAGE_LOCK, Launcher
 from tilewright.triton.naming import Naming, comment
 from tilewright.triton.settings import Settings
 
@@ -78,6 +81,14 @@ class TritonEngine:
     def compile(self, launch: Launch) -> Any:
         """Triton's compiled kernel for this engine's GPU, which need not be there."""
         return self.launcher(launch).compile()
+
+    def compile_all(self, launches: Iterable[Launch]) -> None:
+        """Side by side: Triton's passes and its assembler leave the GIL free."""
+        launchers = (
+            [] if self.interpret else [x for x in dict.fromkeys(map(self.launcher, launches)) if x.source]
+        )
+        with LANGUAGE_LOCK, ThreadPoolExecutor(os.cpu_count()) as threads:
+            list(threads.map(lambda launcher: launcher.compile(contextlib.nullcontext()), launchers))
 
     def load(self, launches: Sequence[Launch], external: Sequence[str], symbols: Sequence[Symbol]) -> Runner:
         (launch,) = launches

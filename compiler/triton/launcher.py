@@ -68,12 +68,12 @@ class Launcher:
     def source(self) -> str:
         return self.module.source
 
-    def compile(self) -> Any:
+    def compile(self, lock: Any = LANGUAGE_LOCK) -> Any:
         """The kernel that a call gets with aligned tensors, and with each symbol at its hint."""
         module = self.module
         values = {symbol: symbol.hint for symbol in module.symbols}
         return self._compile(
-            module, tuple(evaluate(p.size, values) % ALIGNMENT == 0 for p in module.parameters)
+            module, tuple(evaluate(p.size, values) % ALIGNMENT == 0 for p in module.parameters), lock
         )
 
     def __call__(self, addresses: Sequence[int], sizes: tuple[int, ...]) -> None:
@@ -113,9 +113,9 @@ class Launcher:
 
         return launch
 
-    def _compile(self, module: Module, aligned: tuple[bool, ...]) -> Any:
+    def _compile(self, module: Module, aligned: tuple[bool, ...], lock: Any = LANGUAGE_LOCK) -> Any:
         if (key := (module.source, aligned)) not in self._compiled:
-            with LANGUAGE_LOCK:
+            with lock:
                 self._compiled[key] = compile_module(module, self.settings.gpu, aligned, self._save(module))
         return self._compiled[key]
 
