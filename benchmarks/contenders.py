@@ -43,12 +43,14 @@ def _require_packages(*names: str) -> None:
 
 def inductor(entry: Entry, **options: bool) -> Callable[..., Any]:
     _require(shutil.which("g++") or shutil.which("clang++"), "there is no C++ compiler")
-    if options.pop("freezing", False):
+    _require(options.keys() != {"freezing"} or not entry.workload.trains, "nothing is frozen in training")
+    if options.pop("freezing", False) and not entry.workload.trains:
         torch._inductor.config.freezing = True  # Dynamo reads it too, before options apply
     return torch.compile(entry.model, dynamic=False, options=options)
 
 
 def tilewright(entry: Entry, **options: Any) -> Callable[..., Any]:
+    _require(options.keys() != {"freeze"} or not entry.workload.trains, "nothing is frozen in training")
     return Compiled(entry.model, strict=True, budget=entry.budget, **options)
 
 

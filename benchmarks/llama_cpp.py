@@ -23,7 +23,7 @@ import tilewright
 from tilewright.bench.race import sample_in_turns
 from tilewright.cache import software_digest
 
-PROMPT = "The capital of France is"
+PROMPT = "1, 2, 3, 4, 5, 6,"  # even four bits leave no doubt how it goes on
 TOKENS, CHECKED_TOKENS = 64, 16
 PAIRS = {"int4g32": "Q4_0", "int8g32": "Q8_0"}
 
@@ -124,7 +124,9 @@ def decode(settings: Namespace) -> Iterator[Row]:
     want = model.generate(torch.tensor([prompt]), **greedy)[0].tolist()
 
     def same(name: str, tokens: list[int]) -> int:
-        if (count := len(list(takewhile(bool, map(operator.eq, tokens, want)))) - len(prompt)) < 1:
+        if (
+            count := len(list(takewhile(bool, map(operator.eq, tokens, want)))) - len(prompt)
+        ) < CHECKED_TOKENS // 2:
             raise AssertionError(f"{name} continues the prompt with {tokenizer.decode(tokens)!r}")
         return count
 

@@ -25,8 +25,6 @@ def race(settings: Namespace) -> Iterator[Row]:
     """Whole models against every peer. Each contender has a process of its own, and they take turns."""
     for workload in workloads(settings.only):
         names = [name for name in PEERS | OURS if name == "eager" or name in (settings.contenders or [name])]
-        if workload.trains:  # nothing is frozen in training
-            names = [name for name in names if name not in ("Inductor freezing", "tilewright freeze")]
         yield {"workload": workload.name, "budget": settings.budget, **_race(workload, names, settings)}
 
 

@@ -101,7 +101,7 @@ def save(path: Path, machine: dict[str, Any], name: str, result: dict[str, Any],
         }
     content = {"version": FORMAT_VERSION, "machine": machine, "benchmarks": results | {name: result}}
     path.parent.mkdir(parents=True, exist_ok=True)
-    write_file(path, (json.dumps(content, indent=1) + "\n").encode())
+    write_file(path, json.dumps(content, indent=1) + "\n")
 
 
 def update_page(page: Path, results: dict[str, Any]) -> None:
@@ -109,7 +109,7 @@ def update_page(page: Path, results: dict[str, Any]) -> None:
     for name, result in results.items():
         place = rf"(?s)(?<=<!-- table {name} -->\n).*?(?=<!-- end -->)"
         text = re.sub(place, f"\n{tables(name, result)}\n".replace("\\", r"\\"), text)
-    write_file(page, text.encode())
+    write_file(page, text)
     if "race" in results:
         standings.plot(results["race"]["rows"], page.with_name("race.png"))
 

@@ -10,6 +10,18 @@ Row = dict[str, Any]
 
 SEARCH, FREEZE = "tilewright search", "tilewright freeze"
 FASTEST = "fastest peer"
+COLOURS = {
+    "eager": None,
+    "Inductor": "#c6c6c6",
+    "Inductor freezing": "#949494",
+    "Inductor max-autotune": "#5e5e5e",
+    "ONNX Runtime": "#e69f00",
+    "OpenVINO": "#d55e00",
+    "tilewright": "#9ecae1",
+    FREEZE: "#4292c6",
+    SEARCH: "#08519c",
+    "tilewright no library": None,
+}
 # Ours, and the contender that it is set against.
 COMPARISONS = {
     "search against fastest peer": (SEARCH, FASTEST),
@@ -22,7 +34,8 @@ COMPARISONS = {
 
 
 def _contenders(rows: list[Row]) -> list[str]:
-    return list(dict.fromkeys(name for row in rows for name, x in row.items() if isinstance(x, dict)))
+    present = {name for row in rows for name in row}
+    return [name for name in COLOURS if name in present]
 
 
 def _times(row: Row) -> dict[str, float]:
@@ -53,8 +66,11 @@ def tables(rows: list[Row]) -> dict[str, list[Row]]:
         )
         fastest = next(name for name, time in times.items() if time == times[FASTEST])
         standings.append({"workload": row["workload"], FASTEST: fastest, **ratio, **share})
+    names = _contenders(rows)
     return {
-        "Times": [{key: value for key, value in row.items() if key != "budget"} for row in rows],
+        "Times": [
+            {"workload": row["workload"]} | {name: row.get(name, "not run") for name in names} for row in rows
+        ],
         "Standings": [*standings, {"workload": "geometric mean", **means}],
         "Peak memory in MiB, weights included": [
             {"workload": row["workload"], **{name: row[name].get("MiB", "") for name in _contenders([row])}}
@@ -66,14 +82,13 @@ def tables(rows: list[Row]) -> dict[str, list[Row]]:
 def plot(rows: list[Row], path: Path) -> None:
     from matplotlib.figure import Figure
 
-    names = [name for name in _contenders(rows) if name not in ("eager", "tilewright no library")]
-    colours = ["#c6c6c6", "#949494", "#5e5e5e", "#e69f00", "#d55e00", "#9ecae1", "#4292c6", "#08519c"]
+    names = list(filter(COLOURS.get, _contenders(rows)))
     figure = Figure(figsize=(11, 4), layout="constrained")
     axes, width = figure.subplots(), 0.85 / len(names)
-    for number, (name, colour) in enumerate(zip(names, colours, strict=False)):
+    for number, name in enumerate(names):
         speeds = [times["eager"] / times[name] if name in times else 0 for times in map(_times, rows)]
         places = [place + (number - (len(names) - 1) / 2) * width for place in range(len(rows))]
-        axes.bar(places, speeds, width, label=name, color=colour)
+        axes.bar(places, speeds, width, label=name, color=COLOURS[name])
     axes.axhline(1, color="black", linewidth=0.8)
     axes.set_xticks(range(len(rows)), [row["workload"].replace(" ", "\n", 1) for row in rows])
     axes.set_ylabel("speed, as a multiple of eager's")
