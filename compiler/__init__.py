@@ -6,6 +6,7 @@ Use it as `torch.compile(model, backend="tilewright")`, which needs no import, o
 
 from __future__ import annotations
 
+import gc
 import importlib
 from typing import TYPE_CHECKING, Any
 
@@ -45,4 +46,11 @@ _MODULES = {
 def __getattr__(name: str) -> Any:
     if name not in _MODULES:
         raise AttributeError(f"module 'tilewright' has no attribute {name!r}")
-    return getattr(importlib.import_module(_MODULES[name]), name)
+    # One collection over torch's objects would take a third of the time that loading a bundle does.
+    was_collecting = gc.isenabled()
+    gc.disable()
+    try:
+        return getattr(importlib.import_module(_MODULES[name]), name)
+    finally:
+        if was_collecting:
+            gc.enable()

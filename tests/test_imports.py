@@ -6,6 +6,9 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
+
+import tilewright
 
 ROOT = Path(__file__).parent.parent
 LAYERS = ["ir", "passes", "costmodel", "autotune"]
@@ -59,3 +62,28 @@ def test_the_default_cpu_path_loads_no_tuner_parser_or_triton():
     )
     assert "tilewright.cpu.engine" in loaded
     assert loaded.isdisjoint({"xgboost", "optuna", "lark", "triton", "tilewright.triton"})
+
+
+def test_help_loads_nothing_heavy():
+    loaded = modules_loaded_by("from tilewright.cli import main\nassert main(['compile', '--help']) == 0")
+    assert "typer" in loaded
+    assert loaded.isdisjoint({"torch", "numpy", "rich", "llvmlite", "optuna", "tilewright.ir"})
+
+
+def test_a_bundle_runs_in_a_new_process_without_the_compiler(tmp_path):
+    x, path = torch.arange(4.0), tmp_path / "double.tw"
+    tilewright.compile(lambda x: 2 * x, x).save(path)
+    loaded = modules_loaded_by(
+        "import pickle, torch, tilewright\n"
+        "pickle.loads = pickle.load = None\n"
+        f"assert tilewright.load({str(path)!r})(torch.ones(4)).sum() == 8"
+    )
+    heavy = {
+        "torch._dynamo",
+        "sympy",
+        "transformers",
+        "lark",
+        "tilewright.passes.pipeline",
+        "tilewright.cache",
+    }
+    assert loaded.isdisjoint(heavy)

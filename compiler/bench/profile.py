@@ -124,8 +124,7 @@ class Profile:
     def _time_steps(self, leaves: Sequence[Any]) -> list[float]:
         marks: list[float] = []
         run = executable(self.plan, self.engine, self.graph.constants, watch=lambda _: marks.append(now()))
-        signature = self.bundle.signature
-        inputs = self.bundle.laid_out(leaves, signature.fit(signature.shapes(leaves)), self.engine.device)
+        *_, inputs = self.bundle.admit(leaves)
         calls: list[list[float]] = []
         end = now() + ENOUGH_SECONDS
         while len(calls) < MIN_CALLS or (now() < end and len(calls) < MAX_CALLS):

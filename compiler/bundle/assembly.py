@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import importlib.metadata
+import math
 import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -35,12 +36,17 @@ from tilewright.planning import plan_kernels, plan_range
 from tilewright.runtime.engine import Engine
 from tilewright.runtime.frozen import Preparation
 
+MOST_POINTS = 1 << 14
+
 
 class Assembly:
     """Graphs and targets share each weight whose bytes are the same."""
 
-    def __init__(self, name: str, traced: Traced, options: Options, is_causal: bool) -> None:
+    def __init__(
+        self, name: str, traced: Traced, options: Options, is_causal: bool, all_ranges: bool
+    ) -> None:
         self.traced, self.options, self.is_causal = traced, options, is_causal
+        self.all_ranges = all_ranges
         manifest = {
             "tilewright": importlib.metadata.version("tilewright"),
             "name": name,
@@ -69,7 +75,8 @@ class Assembly:
             entry["ranged"] = [symbol.name for symbol in ranges.symbols]
             self.contents.files |= write_graph(graph, plan.schedules, f"ir/{folder}/{number}")
             if native:
-                plans = {key: plan_range(graph, key, engine, options) for key in _other_keys(ranges)}
+                keys = _other_keys(ranges) if self.all_ranges else ()
+                plans = {key: plan_range(graph, key, engine, options) for key in keys}
                 entry["plans"] = [
                     [key, native.add_plan(x)] for key, x in {ranges.first: plan, **plans}.items()
                 ]
@@ -170,11 +177,13 @@ def _laid_out(tensor: torch.Tensor, declared: Any) -> torch.Tensor:
 
 def _other_keys(ranges: Ranges) -> Sequence[Key]:
     """The ranges to compile ahead of time. A size that is 1 in the example, as a batch may be, often stays 1."""
-    narrow = [
-        tuple(n if first else 0 for n, first in zip(key, ranges.first, strict=True))
+    keys = [
+        tuple(n * bool(first) for n, first in zip(key, ranges.first, strict=True))
         for key in ranges.diagonal()
     ]
-    return [key for key in dict.fromkeys((*narrow, *ranges.diagonal())) if key != ranges.first]
+    # Where all sizes grow together, the schedules soon stop changing.
+    keys += [key for key in ranges.diagonal() if math.prod(ranges.hints(key)) <= MOST_POINTS]
+    return [key for key in dict.fromkeys(keys) if key != ranges.first]
 
 
 def _triton_source(plan: Plan, engine: Any) -> str:

@@ -86,13 +86,17 @@ def build(
     targets: Sequence[str] = (),
     stage: Stage = lambda _: contextlib.nullcontext(),
     steering: AbstractContextManager[None] | None = None,
+    all_ranges: bool = True,
 ) -> Built:
-    """`stage` is told of each step of the work. `steering` holds while the passes run."""
+    """`stage` is told of each step of the work. `steering` holds while the passes run.
+
+    Without `all_ranges`, code is scheduled only for the example's sizes, which is enough to look at it.
+    """
     with stage(f"Tracing {model.name}"):
         model, traced, notes = _trace(model, options.strict)
     device = next((x.device for x in model.tensors.values()), torch.device("cpu"))
     targets = list(dict.fromkeys(map(full_name, targets or [device_target(device)])))
-    assembly = Assembly(model.name, traced, options, is_causal=model.step is not None)
+    assembly = Assembly(model.name, traced, options, model.step is not None, all_ranges)
     with steering or contextlib.nullcontext():
         for target in targets:
             with stage(f"Compiling for {target}"):

@@ -5,46 +5,53 @@ Its graph takes `input_ids`, `attention_mask`, `position_ids`, and then the tens
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
 
-from tilewright.bundle.signature import Input, InputError
+from tilewright.bundle.signature import InputError
 from tilewright.bundle.structure import Record
+from tilewright.ir.index import hint
 
 if TYPE_CHECKING:
     from tilewright.bundle.loading import Bundle
 
 INPUTS = (
-    "input_ids: i64[batch, length], attention_mask: i64[batch, past + length] (optional), past_key_values"
+    "input_ids: i64[batch, length], and optionally attention_mask: i64[batch, past + length],"
+    " position_ids, past_key_values"
 )
+TOKENS = 3  # the inputs before the cache's
 _FIRST_CAPACITY = 256
 
 
 class KVCache:
     """The keys and values of the tokens so far. A call adds to it in place."""
 
-    def __init__(self, tensors: Sequence[Input], batch: int, device: torch.device) -> None:
-        self.length = 0
+    def __init__(self, bundle: Bundle, batch: int, device: torch.device) -> None:
+        self.length, self.batch, self.device, self.inputs = 0, batch, device, bundle.signature.inputs
         self.tensors = [
-            torch.empty(0, batch, *x.shape[2:], dtype=x.dtype, device=device)  # type: ignore[call-overload]
-            for x in tensors
+            torch.empty(0, batch, *map(hint, x.shape[2:]), dtype=x.dtype, device=device)
+            for x in self.inputs[TOKENS:]
         ]
+        builds = bundle.contents.manifest["builds"]
+        self._is_seen_by_aten = any(graph["calls"] for build in builds for graph in build["graphs"])
 
     def get_seq_length(self) -> int:
         return self.length
 
     def with_room_for(self, count: int) -> list[torch.Tensor]:
+        """Kernels take only a tensor's address, so for them it need not be cut to size."""
         total = self.length + count
         if total > len(self.tensors[0]):
             with torch.inference_mode(False):
-                for number, old in enumerate(self.tensors):
-                    new = old.new_empty(max(_FIRST_CAPACITY, total + total // 2), *old.shape[1:])
+                larger = [
+                    x.new_empty(max(_FIRST_CAPACITY, total * 3 // 2), *x.shape[1:]) for x in self.tensors
+                ]
+                for new, old in zip(larger, self.tensors, strict=True):
                     new[: self.length] = old[: self.length]
-                    self.tensors[number] = new
-        return [tensor[:total] for tensor in self.tensors]
+            self.tensors = larger
+        return [x[:total] for x in self.tensors] if self._is_seen_by_aten else self.tensors
 
 
 class CausalOutput(Record):
@@ -69,23 +76,20 @@ def _parameters(
 def decode(bundle: Bundle, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Record:
     try:
         ids, mask, positions, cache, keeps_cache = _parameters(*args, **kwargs)
-    except TypeError as error:
-        names = ", ".join(inspect.signature(_parameters).parameters)
+    except TypeError:
         raise InputError(
-            f"the call has{str(error).partition('()')[2].removeprefix(' got')}; expected {names}"
+            f"expected {INPUTS}; got {len(args)} arguments and the keywords {list(kwargs)}"
         ) from None
     if not (isinstance(ids, torch.Tensor) and ids.dim() == 2):
         found = f"the shape {list(ids.shape)}" if isinstance(ids, torch.Tensor) else type(ids).__name__
         raise InputError(f"input_ids: expected {bundle.signature.inputs[0]}, but got {found}")
     batch, length = ids.shape
-    if cache is None:
-        cache = KVCache(bundle.signature.inputs[3:], batch, ids.device)
-    if not isinstance(cache, KVCache) or len(cache.tensors) != len(bundle.signature.inputs) - 3:
+    cache = cache or KVCache(bundle, batch, ids.device)
+    if not isinstance(cache, KVCache) or cache.inputs is not bundle.signature.inputs:
         raise InputError("past_key_values: expected None, or what an earlier call of this bundle returned")
-    if cache.tensors[0].shape[1] != batch:
-        raise InputError(
-            f"input_ids: expected a batch of {cache.tensors[0].shape[1]}, as in the cache, not {batch}"
-        )
+    if (cache.batch, cache.device) != (batch, ids.device):
+        wanted = f"a batch of {cache.batch} on {cache.device}, as in the cache"
+        raise InputError(f"input_ids: expected {wanted}, but got {batch} on {ids.device}")
     total = cache.length + length
     if mask is None:
         mask = ids.new_ones(batch, total)

@@ -38,7 +38,7 @@ def emit_source(built: Built, kind: str, target: str | None, path: Path) -> dict
     weights = {
         x["weight"]: contents.weights[x["weight"]] for x in constants if isinstance(x, dict) and "weight" in x
     }
-    source = standalone_module(plan, engine, built.bundle, constants, beside.name)
+    source = standalone_module(plan, engine, built.bundle.signature, constants, beside.name)
     return ({beside: functools.partial(write_safetensors, weights)} if weights else {}) | {path: source}
 
 

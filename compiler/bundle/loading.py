@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from tilewright.bundle.archive import Contents, reading, write_archive
-from tilewright.bundle.decoder import decode
+from tilewright.bundle.decoder import TOKENS, decode
 from tilewright.bundle.placement import Placement, is_cpu, place
-from tilewright.bundle.signature import Fit, InputError, Signature
+from tilewright.bundle.signature import InputError, Signature
 from tilewright.bundle.structure import unflatten
 
 CPU = torch.device("cpu")
@@ -42,7 +43,11 @@ class Bundle:
         self.signature = Signature.from_json(contents.manifest["signature"])
         self.is_causal = contents.manifest["interface"] == "causal"
         self.placements: dict[torch.device, Placement] = {}
-        self._written = [number for number, x in enumerate(self.signature.inputs) if x.is_written]
+        # A KV cache is our own, and checking its many tensors would slow each token down.
+        self._checked = replace(
+            self.signature, inputs=self.signature.inputs[: TOKENS if self.is_causal else None]
+        )
+        self._written = [number for number, x in enumerate(self._checked.inputs) if x.is_written]
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if self.is_causal:
@@ -74,29 +79,28 @@ class Bundle:
 
     def run(self, leaves: Sequence[Any]) -> list[Any]:
         """From the values of the signature's inputs to the leaves of its result."""
-        fit = self.signature.fit(self.signature.shapes(leaves))
-        devices = {leaf.device for leaf in leaves if isinstance(leaf, torch.Tensor)} or {CPU}
-        if len(devices) > 1:
-            raise InputError(
-                f"expected inputs on one device, but got {' and '.join(sorted(map(str, devices)))}"
-            )
-        placement = self.placement(devices.pop())
-        graph = placement.graph_for(fit.sizes)
         with torch.no_grad():
-            inputs = self.laid_out(leaves, fit, placement.device)
-            outputs = graph.run(graph.key_for(fit.sizes))(list(inputs))
+            device, sizes, inputs = self.admit(leaves)
+            graph = self.placement(device).graph_for(sizes)
+            outputs = graph.run(graph.key_for(sizes))(list(inputs))
             for number in self._written:
                 if inputs[number] is not leaves[number] and leaves[number] is not None:
                     leaves[number].copy_(inputs[number])
         return outputs
 
-    def laid_out(self, leaves: Sequence[Any], fit: Fit, device: torch.device) -> list[Any]:
-        """With the strides that the kernels were compiled for, and sharing no memory with what they write."""
-        inputs = list(leaves)
+    def admit(self, leaves: Sequence[Any]) -> tuple[torch.device, dict[str, int], list[Any]]:
+        """Checks a call. Its inputs get the strides that kernels expect, and share no memory that these write."""
+        checked, inputs = self._checked, list(leaves)
+        given = leaves[: len(checked.inputs)]
+        sizes, layouts = checked.fit(checked.shapes(given))
+        devices = {leaf.device for leaf in given if isinstance(leaf, torch.Tensor)} or {CPU}
+        if len(devices) > 1:
+            raise InputError(
+                f"expected inputs on one device, but got {' and '.join(sorted(map(str, devices)))}"
+            )
+        (device,) = devices
         written = [leaves[n].untyped_storage().data_ptr() for n in self._written if leaves[n] is not None]
-        for number, (x, leaf, layout) in enumerate(
-            zip(self.signature.inputs, leaves, fit.layouts, strict=True)
-        ):
+        for number, (x, leaf, layout) in enumerate(zip(checked.inputs, given, layouts, strict=True)):
             if x.dtype is None:
                 continue
             if leaf is not None:
@@ -106,7 +110,7 @@ class Bundle:
             inputs[number] = torch.empty_strided(*layout, dtype=x.dtype, device=device)
             once = tuple(slice(None) if stride else slice(1) for stride in layout[1])
             inputs[number][once] = x.fill if leaf is None else leaf[once]
-        return inputs
+        return device, sizes, inputs
 
 
 def _has_layout(tensor: torch.Tensor, shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:

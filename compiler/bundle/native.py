@@ -17,8 +17,10 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+import tilewright.cpu
 import tilewright.ir
 import tilewright.passes
+import tilewright.runtime
 from tilewright.cpu.jit import Object, compile_object, link, torch_symbol
 from tilewright.cpu.segment import Segment
 from tilewright.cpu.target import CpuTarget
@@ -42,12 +44,11 @@ _MAKERS: dict[str, Callable[..., Any]] = {
 
 @cache
 def source_digest() -> str:
-    digest = hashlib.sha256()
-    for package in (tilewright, tilewright.ir, tilewright.passes):
-        root = Path(package.__file__ or "").parent
-        for folder in ("cpu", "runtime", "bundle") if package is tilewright else (".",):
-            for path in sorted((root / folder).rglob("*.py")):
-                digest.update(path.read_bytes())
+    """Of all that the stored form depends on."""
+    digest = hashlib.sha256(Path(__file__).read_bytes())
+    for package in (tilewright.ir, tilewright.passes, tilewright.cpu, tilewright.runtime):
+        for path in sorted(Path(package.__file__ or "").parent.rglob("*.py")):
+            digest.update(path.read_bytes())
     return digest.hexdigest()
 
 

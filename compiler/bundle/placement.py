@@ -17,6 +17,7 @@ from tilewright.bundle.native import NativeEngine, why_unusable
 from tilewright.ir.index import Symbol
 from tilewright.passes.plan import Plan
 from tilewright.passes.ranges import Key, Ranges
+from tilewright.runtime.engine import Pinned
 from tilewright.runtime.executable import executable
 
 if TYPE_CHECKING:
@@ -151,7 +152,7 @@ class Graph:
     @cached_property
     def constants(self) -> Sequence[Any]:
         """The weights and other objects that follow the caller's inputs."""
-        return list(map(self.placement.constant, self.entry["constants"]))
+        return Pinned(map(self.placement.constant, self.entry["constants"]))
 
     def plan(self, key: Key, engine: Engine) -> Plan:
         """Made from the IR. It keeps its schedules if they were chosen for such hardware."""

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
+from itertools import islice
 from typing import Any, NamedTuple
 
 import torch
@@ -15,6 +16,7 @@ from tilewright.bundle.structure import Structure, match, unflatten
 from tilewright.ir.dtypes import DType
 from tilewright.ir.index import Idx, Symbol, evaluate
 from tilewright.ir.node import walk
+from tilewright.runtime.sizes import size_function
 
 # It holds if any of its comparisons does. Each is an index and how it compares with 0.
 Condition = tuple[tuple[Idx, str], ...]
@@ -107,6 +109,11 @@ class Signature:
         """From `shapes` to a `Fit`."""
         return lru_cache(maxsize=256)(self._fit)
 
+    @cached_property
+    def _layout_sizes(self) -> Callable[..., list[int]]:
+        sizes = [size for x in self.inputs for size in (*x.shape, *x.strides)]
+        return size_function(sizes, list(self.symbols.values()))
+
     def _fit(self, shapes: tuple[Any, ...]) -> Fit:
         given = [(x, tuple(shape)) for x, shape in zip(self.inputs, shapes, strict=True) if shape is not None]
         values: dict[Any, int] = {}
@@ -119,8 +126,9 @@ class Signature:
         for symbol in self.symbols.values():
             if symbol not in values:
                 raise InputError(f"no input that is given has the size {symbol.name}; expected {self}")
+        numbers = iter(self._layout_sizes(*(values[symbol] for symbol in self.symbols.values())))
         layouts = [
-            (tuple(evaluate(n, values) for n in x.shape), tuple(evaluate(n, values) for n in x.strides))
+            (tuple(islice(numbers, len(x.shape))), tuple(islice(numbers, len(x.strides))))
             for x in self.inputs
         ]
         for x, shape, (wanted, _) in zip(self.inputs, shapes, layouts, strict=True):

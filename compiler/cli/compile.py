@@ -59,10 +59,12 @@ def command(
     sources = _sources(emit or [], flags.target)
     if sources and not flags.target:
         flags = dataclasses.replace(flags, target=[target for _, target in sources if target])
+    if sources and flags.library is None:  # a vendor's kernel has no source
+        flags = dataclasses.replace(flags, library=False)
     is_folder = bool(sources and output) and (len(sources) > 1 or _names_a_folder(output or ""))
     if output:
         check_output(Path(output) / "file" if is_folder else Path(output), file)
-    built = compile_file(file, flags)
+    built = compile_file(file, flags, all_ranges=not sources)
     with stage("Writing"):
         if sources:
             paths = _write_sources(built, sources, output, is_folder, file)

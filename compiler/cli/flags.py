@@ -126,7 +126,7 @@ def with_flags(command: Callable[..., Any]) -> Callable[..., Any]:
     return run
 
 
-def compile_file(file: str, flags: Flags) -> Built:
+def compile_file(file: str, flags: Flags, all_ranges: bool) -> Built:
     """What can be refused without torch is refused first, since importing it takes seconds."""
     from tilewright.bundle.options import bundle_options
     from tilewright.sources import check_kind, open_model
@@ -154,7 +154,7 @@ def compile_file(file: str, flags: Flags) -> Built:
     try:
         with steered():  # it refuses an unknown pass
             options = bundle_options(settings, targets)
-        built = build(model, options, targets, stage, steered(knobs))
+        built = build(model, options, targets, stage, steered(knobs), all_ranges)
     except SteeringError as error:
         raise WrongUse(str(error)) from None
     for note in built.notes:
@@ -169,7 +169,7 @@ def subject_of(file: str, flags: Flags) -> tuple[Subject, dict[str, Any]]:
     if len(flags.target or ()) > 1:
         raise WrongUse("this command looks at one target at a time")
     if kind_of(file)[0] != "bundle":
-        built = compile_file(file, flags)
+        built = compile_file(file, flags, all_ranges=False)
         bundle, model, targets = built.bundle, built.model, None
     elif given := [
         name for name, value in vars(flags).items() if value and name not in ("target", "threads")
