@@ -94,6 +94,10 @@ def _compile_graph(
                 return _eager(graph)
             is_backward = sample.phase == "backward"
             load = partial(executable, engine=engine, constants=captured.constants, owns_inputs=is_backward)
+            if captured.device.type == "cuda":
+                from tilewright.triton.graphs import gpu_executable
+
+                load = partial(gpu_executable, **load.keywords, cuda_graphs=options.cuda_graphs)
             return run_by_range(optimised, plan, engine, options, load)
     except (UnsupportedOpError, OptionError, FormatError):
         raise

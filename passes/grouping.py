@@ -16,6 +16,7 @@ from tilewright.ir.index import Axis, Idx, stride_of
 from tilewright.ir.node import rewriter, walk
 from tilewright.ir.tile import Dot, Fold, Lane, Var
 from tilewright.passes.axes import by_stride
+from tilewright.passes.contraction import factors
 from tilewright.passes.machine import Machine
 from tilewright.passes.measures import loads_in, points
 from tilewright.passes.words import Words, largest_code
@@ -62,8 +63,7 @@ def is_decoded(operand: Expr) -> bool:
 
 def has_int8_codes(operand: Expr) -> bool:
     """Whether the operand is a scaled int8."""
-    parts = operand.args if isinstance(operand, Apply) and operand.op == "mul" else (operand,)
-    return any(uncast(part).dtype is DType.i8 for part in parts)
+    return any(uncast(part).dtype is DType.i8 for part in factors(operand))
 
 
 def is_bf16_pair(left: Expr, right: Expr) -> bool:

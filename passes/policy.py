@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from tilewright.ir.dtypes import DType
 from tilewright.ir.expr import TRUE, Expr, Indirect, Load, Tensor
 from tilewright.ir.index import hint
 from tilewright.ir.node import walk
@@ -62,6 +63,9 @@ class Policy:
             (contraction.left, contraction.columns),
             (contraction.right, contraction.rows),
         ):
+            # Rounded activations are a quarter of the size of their source, so their producer stores them.
+            if any(x.dtype in (DType.i8, DType.u8) and x.tensor in self.profiles for x in loads_in(operand)):
+                continue
             for load in loads_in(operand):
                 known = self.profiles.get(load.tensor, Profile())
                 # Normalised weights grow with the square of a length, so they are worth wider blocks.

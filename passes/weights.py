@@ -7,7 +7,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
-from tilewright.ir.expr import TRUE, Apply, Expr, Indirect, Load, Reduce, Tensor
+from tilewright.ir.expr import Apply, Const, Expr, Indirect, Load, Reduce, Tensor
 from tilewright.ir.index import Axis, hint
 from tilewright.ir.node import free_axes, rewriter, walk
 from tilewright.ir.program import Call, Definition, Program
@@ -32,9 +32,12 @@ class Matrix:
 
 
 def bare(value: Expr) -> Expr:
-    """Without its casts and its checks of indices."""
-    while isinstance(value, Apply) and value.op in ("cast", "after"):
-        value = value.args[0]
+    """Without its casts, its checks of indices and its padding."""
+    match value:
+        case Apply("cast" | "after", (inner, *_)):
+            return bare(inner)
+        case Apply("where", (guard, Load() as inner, Const())) if inner.guard is guard:
+            return inner
     return value
 
 
@@ -59,7 +62,7 @@ def expose_weights(program: Program, weights: Collection[Tensor]) -> Program:
         if isinstance(step, Definition) and any(tensor in copies for tensor in step.reads):
             step = step.map(rewriter(forward))
         if isinstance(step, Definition) and step.is_map and isinstance(source := bare(step.value), Load):
-            is_copy = source.tensor in weights and source.guard is TRUE and step.tensor.dtype.is_float
+            is_copy = source.tensor in weights and step.tensor.dtype.is_float
             if is_copy and not _is_lookup(source):
                 copies[step.tensor] = step
         steps.append(step)
@@ -73,17 +76,19 @@ def _is_lookup(source: Load) -> bool:
     return any(isinstance(node, Indirect) for node in walk(source.indices[0]))
 
 
+def read_in_aten(program: Program) -> dict[Tensor, Call]:
+    return {tensor: step for step in program.steps if isinstance(step, Call) for tensor in step.reads}
+
+
 def find_matrices(program: Program, weights: Collection[Tensor]) -> dict[Tensor, Matrix]:
     """The operands of contractions, and the embeddings, of a program whose weights are exposed."""
     summed: dict[Tensor, tuple[int, ...]] = {}
     looked_up: dict[Tensor, tuple[int, ...]] = {}
     modules: dict[Tensor, dict[str, None]] = {}
-    needed_whole: set[Tensor | None] = set()
+    needed_whole = read_in_aten(program).keys() | {x.base for x in program.steps if isinstance(x, Definition)}
     for step in program.steps:
         if isinstance(step, Call):
-            needed_whole.update(step.reads)
             continue
-        needed_whole.add(step.base)
         if found := product_in(step, weights):
             source = found.weight
             axes = frozenset(found.total.axes)

@@ -60,7 +60,9 @@ def allot(
     outcomes = {position: known[position][key] for position in wanted}
     return {
         position: format
-        and replace(wanted[position], format=format, activations=options.activations if narrow else None)
+        and replace(
+            wanted[position], format=format, activations=wanted[position].activations if narrow else None
+        )
         for position, (format, narrow) in outcomes.items()
     }
 

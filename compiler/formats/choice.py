@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import fnmatch
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -16,7 +16,7 @@ from tilewright.ir.program import Program
 from tilewright.options import AUTO, Options
 from tilewright.passes.formats import format_named
 from tilewright.passes.quantise import Storage
-from tilewright.passes.weights import Matrix, expose_weights, find_matrices
+from tilewright.passes.weights import expose_weights, find_matrices, read_in_aten
 
 
 class FormatWarning(UserWarning):
@@ -43,42 +43,56 @@ def choose_storage(
     if sample and sample.phase == "backward":
         return {x: sample.decided[names[i]] for x, i in positions.items() if names[i] in sample.decided}
     matrices = find_matrices(expose_weights(program, positions), positions)
-    values = {x: sample.inputs[positions[x]] if sample else None for x in matrices}
-    spared = _spared(values)
-    spellings = {x: _spellings(names[positions[x]], matrix) for x, matrix in matrices.items()}
+    calls = {x: call for x, call in read_in_aten(program).items() if x in positions}
+    spared = _spared({x: sample.inputs[positions[x]] for x in (*matrices, *calls)} if sample else {})
+    spellings = {
+        x: _spellings(names[i], matrices[x].modules if x in matrices else ()) for x, i in positions.items()
+    }
     patterns = options.weights if isinstance(options.weights, Mapping) else {"*": options.weights}
-    infers = not sample or sample.phase == "inference"
+    activations = options.activations if not sample or sample.phase == "inference" else None
 
-    storages, automatic = {}, {}
-    for weight, matrix in matrices.items():
+    def wanted(weight: Tensor) -> str | None:
         applying = (p for p in patterns if not (p == "*" and weight in spared))
-        wanted = next((patterns[p] for p in applying if _matches(p, spellings[weight])), None)
-        if wanted is None:
-            continue
-        storages[weight] = storage = Storage(
+        return next((patterns[p] for p in applying if _matches(p, spellings[weight])), None)
+
+    formats = {weight: name for weight in matrices if (name := wanted(weight))}
+    storages = {
+        weight: Storage(
             name=names[positions[weight]],
-            format=format_named("bf16" if wanted == AUTO else wanted),
-            arrangement=matrix.arrangement,
-            activations=options.activations if infers else None,
+            format=format_named("bf16" if name == AUTO else name),
+            arrangement=matrices[weight].arrangement,
+            activations=activations,
             rotate=options.hadamard,
             frees_source=options.free_weights,
         )
-        if wanted == AUTO:
-            automatic[positions[weight]] = storage
-    if automatic:
+        for weight, name in formats.items()
+    }
+    if automatic := [weight for weight, name in formats.items() if name == AUTO]:
         from tilewright.formats.budget import allot
 
-        by_position = {position: weight for weight, position in positions.items()}
-        for position, allotted in allot(automatic, sample, options).items():
-            weight = by_position[position]
-            if allotted is None:
-                del storages[weight]
-            else:
-                storages[weight] = allotted if infers else replace(allotted, activations=None)
+        allotted = allot({positions[x]: storages.pop(x) for x in automatic}, sample, options)
+        storages |= {x: storage for x in automatic if (storage := allotted[positions[x]])}
+
+    if left := [weight for weight in calls if wanted(weight)]:
+        op = calls[left[0]].origins[0].op if calls[left[0]].origins else "an op"
+        _warn(
+            f"{len(left)} weights, such as {names[positions[left[0]]]}, are not quantised: {op} reads them in ATen"
+        )
+    for pattern in patterns if matrices else ():
+        if not any(_matches(pattern, of_weight) for of_weight in spellings.values()):
+            _warn(f"the pattern {pattern!r} matches no weight of this graph")
     if sample:
         sample.decided.update({storage.name: storage for storage in storages.values()})
-        _warn_of_no_effect(patterns, spellings.values(), sample, bool(matrices))
+        has_weights = any(isinstance(x, torch.nn.Parameter) and x.dim() > 1 for x in sample.inputs)
+        if sample.phase == "forward" and has_weights and not storages and not calls:
+            _warn(
+                "weights that need gradients are not quantised: use torch.no_grad(), or requires_grad_(False)"
+            )
     return storages
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, FormatWarning, stacklevel=2)
 
 
 def _is_candidate(tensor: Tensor) -> bool:
@@ -97,10 +111,10 @@ def _spared(values: Mapping[Tensor, Any]) -> set[Tensor]:
     return buffers | trainable if are_adapters else buffers
 
 
-def _spellings(name: str, matrix: Matrix) -> list[list[str]]:
+def _spellings(name: str, modules: Sequence[str]) -> list[list[str]]:
     """A tied weight is also known by each module that uses it."""
     attribute = name.rpartition(".")[2]
-    others = (f"{module}.{attribute}" for module in matrix.modules if len(matrix.modules) > 1)
+    others = (f"{module}.{attribute}" for module in modules if len(modules) > 1)
     return [spelling.split(".") for spelling in (name, *others)]
 
 
@@ -113,22 +127,3 @@ def _matches(pattern: str, spellings: list[list[str]]) -> bool:
         for stop in range(first + 1, len(parts) + 1)
     )
     return any(fnmatch.fnmatchcase(run, pattern) for run in runs)
-
-
-def _warn_of_no_effect(
-    patterns: Iterable[str], spellings: Iterable[list[list[str]]], sample: Sample, has_matrices: bool
-) -> None:
-    everything = [spelling for of_weight in spellings for spelling in of_weight]
-    if has_matrices:
-        for pattern in patterns:
-            if not _matches(pattern, everything):
-                warnings.warn(
-                    f"the pattern {pattern!r} matches no weight of this graph", FormatWarning, stacklevel=2
-                )
-    elif sample.phase == "forward" and any(
-        isinstance(x, torch.nn.Parameter) and x.dim() > 1 for x in sample.inputs
-    ):
-        message = (
-            "weights that need gradients are not quantised: use torch.no_grad(), or requires_grad_(False)"
-        )
-        warnings.warn(message, FormatWarning, stacklevel=2)

@@ -1,4 +1,6 @@
+import copy
 import dataclasses
+import re
 import shutil
 import subprocess
 
@@ -10,9 +12,13 @@ from support import Compiled, check, relative_error
 from tilewright.cpu import jit
 from tilewright.cpu.emitter import emit, scratch_offsets
 from tilewright.cpu.engine import CpuEngine
-from tilewright.cpu.target import named_targets
+from tilewright.cpu.target import CpuTarget, named_targets
 from tilewright.cpu.threads import driver_source
+from tilewright.formats.packer import pack
+from tilewright.formats.quantized import dequantize, quantize
 from tilewright.ir.index import product
+from tilewright.ir.printer import to_text
+from tilewright.runtime.engine import torch_dtype
 
 TARGETS = named_targets()
 
@@ -71,10 +77,14 @@ def test_cross_compiles_to_vector_code(target, instruction, register, magic):
         assert jit.compile_object(source, cpu).code.startswith(magic)
 
 
-def harness(parts, names):
+C_TYPES = {1: "int8_t", 2: "int16_t", 4: "int32_t", 8: "int64_t"}
+
+
+def harness(parts, memory):
     """C that reads each buffer from a file, runs every task of every part in order, and writes the buffers back."""
+    names = list(memory)
     lines = ["#include <stdint.h>", "#include <stdio.h>", "static _Alignas(64) char scratch[1 << 24];"]
-    lines += [f"static float buffer{i}[{size}];" for i, size in enumerate(names.values())]
+    lines += [f"static {C_TYPES[x.dtype.size]} buffer{i}[{x.numel}];" for i, x in enumerate(memory.values())]
     lines += [f"void part{i}(int64_t *, int64_t *, int64_t, void *, int32_t *);" for i in range(len(parts))]
     lines += ["int main(void) {", "int32_t status = 0; FILE *file;"]
     lines.append(f"int64_t pointers[] = {{{', '.join(f'(int64_t)buffer{i}' for i in range(len(names)))}}};")
@@ -82,7 +92,9 @@ def harness(parts, names):
         lines.append(f'if ((file = fopen("{i}", "r"))) fread(buffer{i}, 1, sizeof buffer{i}, file);')
     for i, part in enumerate(parts):
         assert scratch_offsets(part.program)[-1] <= 1 << 24
-        pairs = ", ".join(f"{list(names).index(x.memory.name)}, {4 * x.start}" for x in part.operands)
+        pairs = ", ".join(
+            f"{names.index(x.memory.name)}, {x.memory.dtype.size * x.start}" for x in part.operands
+        )
         tasks = product(axis.extent for axis in part.program.grid)
         lines.append(
             f"for (int t = 0; t < {tasks}; t++) part{i}((int64_t[]){{{pairs}}}, pointers, t, scratch, &status);"
@@ -92,25 +104,129 @@ def harness(parts, names):
     return "\n".join([*lines, "return status; }"])
 
 
-@pytest.mark.skipif(
+def run_under_qemu(compiled, inputs, folder):
+    """The first output. Inputs are told apart by their shapes."""
+    (plan, engine), parts = compiled.graphs[0], compiled.parts
+    memory = {x.memory.name: x.memory for part in parts for x in part.operands}
+    for i, part in enumerate(parts):
+        source = emit(dataclasses.replace(part.program, name=f"part{i}"), engine.target)
+        (folder / f"part{i}.o").write_bytes(jit.compile_object(source, engine.target).code)
+    by_shape = {tuple(x.shape): x.detach() for x in inputs}
+    contents = {tensor.name: by_shape[tensor.shape] for tensor in plan.inputs}
+    for packing in plan.prepare:
+        packed = pack(packing, contents[packing.source.name], engine.allocate_weight)
+        contents |= {tensor.name: value for tensor, value in zip(packing.results, packed, strict=True)}
+    for number, name in enumerate(memory):
+        if name in contents:
+            contents[name].view(torch.uint8).numpy().tofile(folder / str(number))
+    (folder / "main.c").write_text(harness(parts, memory))
+    objects = [path.name for path in folder.glob("*.o")]
+    subprocess.run(
+        ["aarch64-linux-gnu-gcc", "-w", "-static", "main.c", *objects, "-lm"], cwd=folder, check=True
+    )
+    subprocess.run(["qemu-aarch64", "-cpu", "max", "./a.out"], cwd=folder, check=True, timeout=120)
+    output = plan.outputs[0]
+    result = bytearray((folder / str(list(memory).index(output.name))).read_bytes())
+    return torch.frombuffer(result, dtype=torch_dtype(output.dtype)).view(output.shape)
+
+
+needs_qemu = pytest.mark.skipif(
     not all(map(shutil.which, ["qemu-aarch64", "aarch64-linux-gnu-gcc"])), reason="needs qemu"
 )
+
+
+@needs_qemu
 def test_arm_code_runs_under_qemu(tmp_path):
-    compiled, cpu = compiled_for("cpu:neon"), TARGETS["cpu:neon"]
-    plan, parts, inputs = compiled.graphs[0][0], compiled.parts, block_inputs()
-    names = {x.memory.name: x.memory.numel for part in parts for x in part.operands}
-    for i, part in enumerate(parts):
-        source = emit(dataclasses.replace(part.program, name=f"part{i}"), cpu)
-        (tmp_path / f"part{i}.o").write_bytes(jit.compile_object(source, cpu).code)
-    by_shape = {tuple(x.shape): x for x in inputs}
-    for tensor in plan.inputs:
-        by_shape[tensor.shape].numpy().tofile(tmp_path / str(list(names).index(tensor.name)))
-    (tmp_path / "main.c").write_text(harness(parts, names))
-    objects = [path.name for path in tmp_path.glob("*.o")]
-    subprocess.run(
-        ["aarch64-linux-gnu-gcc", "-w", "-static", "main.c", *objects, "-lm"], cwd=tmp_path, check=True
-    )
-    subprocess.run(["qemu-aarch64", "./a.out"], cwd=tmp_path, check=True, timeout=120)
-    result = bytearray((tmp_path / str(list(names).index(plan.outputs[0].name))).read_bytes())
+    inputs = block_inputs()
     want = block(*(x.double() for x in inputs))
-    assert relative_error(torch.frombuffer(result, dtype=torch.float32).view(want.shape), want) < 2e-6
+    assert relative_error(run_under_qemu(compiled_for("cpu:neon"), inputs, tmp_path), want) < 2e-6
+
+
+@pytest.fixture
+def extend(monkeypatch):
+    """Gives a named target more features, as a newer CPU of its family has."""
+
+    def with_features(name, *features):
+        target = dataclasses.replace(TARGETS[name], features=(*TARGETS[name].features, *features))
+        monkeypatch.setitem(named_targets(), name, target)
+
+    return with_features
+
+
+def assembly_of(compiled):
+    engine = compiled.graphs[0][1]
+    return jit.assembly(emit(compiled.parts[-1].program, engine.target), engine.target)
+
+
+def quantised_layer(target, format):
+    layer, x = torch.nn.Linear(96, 40, bias=False), torch.randn(5, 96)
+    compiled = Compiled(layer, target=target, weights=format, activations="int8")
+    compiled(x)
+    return compiled, (x, layer.weight)
+
+
+def bf16_product(target):
+    inputs = torch.randn(30, 66).bfloat16(), torch.randn(45, 66).bfloat16()
+    compiled = Compiled(F.linear, target=target)
+    compiled(*inputs)
+    return compiled, inputs
+
+
+@pytest.mark.parametrize(
+    ("target", "features", "instruction"),
+    [
+        ("cpu:avx2", (), "vpmaddubsw"),
+        ("cpu:avx2", ("+avxvnni",), "vpdpbusd"),
+        ("cpu:avx512", (), "vpmaddubsw.*zmm"),
+        ("cpu:avx512", ("+avx512vnni",), "vpdpbusd.*zmm"),
+        ("cpu:apple", (), "sdot"),
+    ],
+)
+def test_int8_activations_use_the_targets_integer_dot(extend, target, features, instruction):
+    extend(target, *features)
+    assert len(re.findall(instruction, assembly_of(quantised_layer(target, "int4g32")[0]))) >= 16
+
+
+def test_bf16_contractions_use_the_targets_bf16_dot(extend):
+    extend("cpu:avx512", "+avx512bf16")
+    assert len(re.findall("vdpbf16ps.*zmm", assembly_of(bf16_product("cpu:avx512")[0]))) >= 8
+
+
+@needs_qemu
+@pytest.mark.parametrize("format", ["int3g32", "int8g32sym"])
+def test_arms_integer_dot_runs_under_qemu(extend, tmp_path, format):
+    extend("cpu:neon", "+dotprod")
+    compiled, (x, weight) = quantised_layer("cpu:neon", format)
+    assert "sdot" in assembly_of(compiled)
+    groups = x.view(5, 3, 32)
+    scales = groups.abs().amax(-1, keepdim=True) * (1 / 127)
+    want = ((groups / scales).round() * scales).view(5, 96).double() @ dequantize(
+        quantize(weight, format)
+    ).double().T
+    assert relative_error(run_under_qemu(compiled, (x, weight), tmp_path), want) < 2e-6
+
+
+@needs_qemu
+def test_arms_bf16_dot_runs_under_qemu(extend, tmp_path):
+    extend("cpu:neon", "+bf16")
+    compiled, inputs = bf16_product("cpu:neon")
+    assert "bfdot" in assembly_of(compiled)
+    want = F.linear(*(x.double() for x in inputs))
+    assert relative_error(run_under_qemu(compiled, inputs, tmp_path), want) < 2**-8
+
+
+def test_the_tiles_of_bf16_dots_give_the_right_answer_on_any_cpu(monkeypatch):
+    machine = CpuTarget.machine
+    monkeypatch.setattr(
+        CpuTarget, "machine", lambda *args: dataclasses.replace(machine(*args), bf16_dots=True)
+    )
+    convolution, linear = torch.nn.Conv2d(8, 24, 3).bfloat16(), torch.nn.Linear(64, 40).bfloat16()
+    for layer, shape, freeze in (
+        (convolution, (1, 8, 9, 9), True),
+        (linear, (30, 64), True),
+        (linear, (30, 64), False),
+    ):
+        x, compiled = torch.randn(shape).bfloat16(), Compiled(layer, freeze=freeze)
+        x = x.contiguous(memory_format=torch.channels_last) if layer is convolution else x
+        assert relative_error(compiled(x), copy.deepcopy(layer).double()(x.double())) < 2**-8
+        assert any("dot_bf16" in to_text(part.program) for part in compiled.parts)
