@@ -25,6 +25,7 @@ from tilewright.passes.plan import Plan
 ROWS, DEPTH = 14336, 4096
 STREAMED_BYTES = 160 << 20  # several times any cache that a few cores have to themselves
 INT8_TOLERANCE = 0.02  # activations are rounded to about 0.5% each
+LENGTH = 512
 TEXTS = ("execmodel", "types", "exceptions", "objects")
 CALIBRATION_TEXTS = ("formatstrings",)
 SPARED_HEAD = {"embed_tokens": None}
@@ -157,7 +158,7 @@ class _Judge:
         self.want = [self.model(ids, use_cache=False).logits[0].log_softmax(-1) for ids in self.texts]
 
     def tokens(self, names: tuple[str, ...]) -> list[torch.Tensor]:
-        return [torch.tensor([self._tokenizer(topics[name]).input_ids[:512]]) for name in names]
+        return [torch.tensor([self._tokenizer(topics[name]).input_ids[:LENGTH]]) for name in names]
 
     def scores(self, logits: Callable[[torch.Tensor], torch.Tensor]) -> Row:
         losses, divergences = [], []
@@ -183,7 +184,12 @@ class _Judge:
         )
         run(self.tokens(CALIBRATION_TEXTS)[0])  # "auto" measures on the first inputs that it sees
         bits = 8 * sum(x.layout.bytes for x in packings) / sum(x.source.numel for x in packings)
-        return {"bits": f"{bits:.2f}", **self.scores(run)}
+
+        def padded(ids: torch.Tensor) -> torch.Tensor:
+            """Later tokens do not change earlier logits, so a shorter text needs no compile of its own."""
+            return run(torch.nn.functional.pad(ids, (0, LENGTH - ids.shape[1])))[:, : ids.shape[1]]
+
+        return {"bits": f"{bits:.2f}", **self.scores(padded)}
 
 
 @torch.no_grad()
