@@ -13,7 +13,7 @@ from tilewright.passes.schedule import Schedule
 T = TypeVar("T")
 
 NEGLIGIBLE = 0.003  # of the graph's time
-MISJUDGED = 8  # times its predicted time, that a kernel which has not been timed may take
+MISJUDGED = 4  # times its predicted time, that a kernel which has not been timed may take
 TURN = 4  # trials of one kernel in a row, since the worker can't keep every kernel's inputs
 PAUSES = (0.02, 0.1, 0.4)  # seconds before each repeat of a disturbed measurement
 MAX_DROPPED = 10  # measurements in a row
@@ -34,6 +34,11 @@ class Task(Generic[T]):
     def share(self) -> float:
         return self.weight * self.seconds
 
+    @property
+    def claim(self) -> float:
+        """A prediction gets the benefit of the doubt, so whatever may matter is timed early."""
+        return self.share * (1 if self.is_timed else MISJUDGED)
+
 
 def take_turns(
     tasks: Sequence[Task[T]], deadline: float, clock: Callable[[], float] = time.monotonic
@@ -42,11 +47,11 @@ def take_turns(
     unfinished, costs = list(tasks), dict.fromkeys(tasks, 0.0)
     while True:
         least = NEGLIGIBLE * sum(task.share for task in tasks)
-        worthwhile = [x for x in unfinished if x.share * (1 if x.is_timed else MISJUDGED) >= least]
+        worthwhile = [x for x in unfinished if x.claim >= least]
         if not worthwhile:
             return
         # The heaviest goes first, and from then on each gets seconds in proportion to its time.
-        task = max(worthwhile, key=lambda x: x.share / (x.spent + 1))
+        task = max(worthwhile, key=lambda x: x.claim / (x.spent + 1))
         for _ in range(TURN):
             start = clock()
             try:

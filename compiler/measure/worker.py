@@ -29,7 +29,8 @@ from tilewright.runtime.engine import Engine
 
 START_SECONDS = 180
 FIRST_SECONDS = 120  # for a kernel's first request, which also makes its inputs and its reference
-LEAST_SECONDS, SLOWDOWN = 5, 6  # a later one may take this long, or this many times the longest before it
+SLOWDOWN = 6  # a later one may take this many times the longest before it
+LEAST_SECONDS = 5  # any may take this long; beyond it, none gets over half of the time that is left
 
 # `multiprocessing` would import the user's script, and `-m` would put the current folder first on the path.
 _BOOT = (
@@ -92,7 +93,8 @@ class Worker:
         """`meanwhile` is called while the worker compiles. Nothing runs here while it times."""
         self.wait(deadline)
         longest, start = self._longest.get(job), time.monotonic()
-        limit = FIRST_SECONDS if longest is None else max(LEAST_SECONDS, SLOWDOWN * longest)
+        wanted = FIRST_SECONDS if longest is None else SLOWDOWN * longest
+        limit = max(min(wanted, (deadline - start) / 2), LEAST_SECONDS)
         self.start().send("prepare", job, [dict(schedule) for schedule in schedules])
         meanwhile()
         self._receive(limit, deadline)

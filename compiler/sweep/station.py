@@ -131,9 +131,8 @@ class _Tuner:
     def __init__(self, session: Session) -> None:
         self._session = session
         self.trials = 0
-        self.stopped: Stop | DatabaseError | None = (
-            None  # raised here, it would count as the compiler's fault
-        )
+        # Raised during a compile, it would count as the compiler's fault.
+        self.stopped: Stop | DatabaseError | None = None
 
     def __call__(self, optimised: Optimised, engine: Engine, options: Options) -> Winners:
         try:
@@ -149,12 +148,12 @@ class _Tuner:
         sampler = None if session.sampler == "ours" else session.sampler
         known = stored_winners(journal, kernels, engine, options.library, sampler)
         search = GraphSearch(optimised, engine, options, session, known)
-        if options.tune == "search" and not journal.has_finished(search.id, options.budget):
-            try:
-                session.worker.wait()
+        try:
+            session.worker.wait()  # even with nothing to search, or its start would disturb the race
+            if options.tune == "search" and not journal.has_finished(search.id, options.budget):
                 search.run(time.monotonic() + options.budget - sum(journal.costs(search.id)))
-            except Stop as reason:
-                self.stopped = reason
+        except Stop as reason:
+            self.stopped = reason
         journal.publish()
         self.trials += len(journal.costs(search.id))
         return search.winners

@@ -68,6 +68,7 @@ def test_candidates_that_are_wrong_or_raise_or_crash_or_hang_take_nothing_with_t
     assert measure(lambda program: program) == (State.TIMED, "")
     pid = worker.start().pid
     monkeypatch.setattr(worker_module, "FIRST_SECONDS", 0.3)
+    monkeypatch.setattr(worker_module, "LEAST_SECONDS", 0.3)
     assert measure(lambda _: time.sleep(1000))[0] is State.HUNG
     assert not is_running(pid)
 
