@@ -146,8 +146,13 @@ class Graph:
         native: Any = self.placement.native
         if native:
             return executable(native.plan(self.stored[key]), native, self.constants)
-        assert self.placement.engine
-        return executable(self.plan(key, self.placement.engine), self.placement.engine, self.constants)
+        engine: Any = self.placement.engine
+        if engine.device.type == "cpu":
+            return executable(self.plan(key, engine), engine, self.constants)
+        from tilewright.triton.graphs import gpu_executable
+
+        cuda_graphs = self.placement.contents.manifest["options"]["cuda_graphs"]
+        return gpu_executable(self.plan(key, engine), engine, list(self.constants), False, cuda_graphs)
 
     @cached_property
     def constants(self) -> Sequence[Any]:

@@ -184,7 +184,8 @@ def _forward(signature: Signature) -> str:
         lines += [f"if not ({test}):", f"    raise ValueError({f'expected {wanted}'!r})"]
     lines.append(
         next(
-            (f"device = {name}.device" for x, name in pairs if x.dtype and x.fill is None), "device = 'cuda'"
+            (f"device = {name}.device" for x, name in pairs if x.dtype and x.fill is None),
+            "device = torch.device('cuda')",
         )
     )
     for x, name in pairs:
@@ -201,7 +202,8 @@ def _forward(signature: Signature) -> str:
         "inputs = [",
         *(f"    {text}," for text in checked),
         "]",
-        "results = run(inputs + constants(device), device)",
+        "with torch.cuda.device(device if device.type == 'cuda' else -1):",
+        "    results = run(inputs + constants(device), device)",
     ]
     for number, (x, name) in enumerate(pairs):
         lines += [f"if inputs[{number}] is not {name}:", f"    {name}.copy_(inputs[{number}])"] * x.is_written

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 import traceback
 import types
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,6 +20,7 @@ from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 from torch.utils import _pytree as pytree
 from torch.utils._sympy.value_ranges import ValueRanges
 
+from tilewright.bundle.aten_graph import aten_graph
 from tilewright.bundle.conditions import conditions_of
 from tilewright.bundle.signature import Input, Signature
 from tilewright.bundle.structure import Structure, flatten, map_leaves
@@ -27,7 +28,6 @@ from tilewright.bundle.symbols import program_with, signature_with
 from tilewright.capture.layouts import memory_order
 from tilewright.capture.lower import lower
 from tilewright.capture.sizes import SYMBOLIC, Sizes, expression
-from tilewright.capture.trace import trace
 from tilewright.ir.expr import Tensor
 from tilewright.ir.index import Symbol
 from tilewright.ir.program import Program
@@ -175,23 +175,13 @@ def _lower(model: Model, exported: ExportedProgram, result: Structure, strict: b
     module, weights = _plain_graph(exported)
     with mode:
         fakes = [_like(weight, weight.shape) for weight in weights.values()]
-    graphs: list[fx.GraphModule] = []
-
-    def keep(graph: fx.GraphModule, _: Any) -> Callable[..., Any]:
-        graphs.append(graph)
-        return graph
-
-    trace(module, [*inputs.values(), *fakes], keep)
-    if not graphs:
-        raise ModelError(f"the shapes of an op's operands in {model.name} do not match")
-    written = set()
-    for name, node in zip((*inputs, *weights), graphs[0].graph.find_nodes(op="placeholder"), strict=True):
+    graph = aten_graph(module, [*inputs.values(), *fakes])
+    state = []
+    for name, node in zip((*inputs, *weights), graph.graph.find_nodes(op="placeholder"), strict=True):
         node.meta |= {"input_path": name, "input_name": re.sub(r"\W", "_", name)}
-        if any(user.target is aten.copy_.default and user.args[0] is node for user in node.users):
-            written.add(node)
-    state = [node in written for node in graphs[0].graph.find_nodes(op="placeholder")]
+        state.append(any(user.target is aten.copy_.default and user.args[0] is node for user in node.users))
     _allow_size_one(shapes, symbols.values())
-    captured = lower(graphs[0], strict=strict)
+    captured = lower(graph, strict=strict)
     if len(captured.program.outputs) != len(module.graph.output_node().args[0]):  # type: ignore[arg-type]
         raise ModelError(f"{model.name} changes an input's shape or storage in place, which a bundle can't")
 
@@ -225,7 +215,7 @@ def _lower(model: Model, exported: ExportedProgram, result: Structure, strict: b
         (*weights.values(), *captured.constants),
         (*weights, *extra),
         frozenset(name for name, is_written in zip(weights, state[len(inputs) :], strict=True) if is_written),
-        graphs[0],
+        graph,
         (*signature.leaves(*model.example()), *weights.values()),
     )
 

@@ -17,12 +17,12 @@ from tilewright.sources.model import Model, parameters_of
 class _Layer(DynamicLayer):
     def __init__(self, keys: torch.Tensor, values: torch.Tensor, length: int) -> None:
         super().__init__()
-        self.stored, self.past = (keys, values), keys.shape[0] - length
+        self.stored, self.past = [keys, values], keys.shape[0] - length
 
     def update(self, keys: torch.Tensor, values: torch.Tensor, *_: Any, **__: Any) -> Any:
         positions = torch.arange(keys.shape[2], device=keys.device) + self.past
-        for stored, new in zip(self.stored, (keys, values), strict=True):
-            stored[positions] = new.permute(2, 0, 1, 3)
+        pairs = zip(self.stored, (keys, values), strict=True)
+        self.stored = [old.index_put((positions,), new.permute(2, 0, 1, 3)) for old, new in pairs]
         return tuple(stored.permute(1, 2, 0, 3) for stored in self.stored)
 
     def get_seq_length(self) -> int:
@@ -49,9 +49,11 @@ class Step(torch.nn.Module):
         extra: dict[str, Any] = {self.cache_name: Cache(layers=layers)}
         if "position_ids" in self.accepted:
             extra["position_ids"] = position_ids
-        return self.wrapped_(
-            input_ids=input_ids, attention_mask=attention_mask, use_cache=True, **extra
-        ).logits
+        result = self.wrapped_(input_ids=input_ids, attention_mask=attention_mask, use_cache=True, **extra)
+        # Written only at the end, the graph is quicker to trace. The passes still update the cache in place.
+        for old, new in zip(cache, (new for layer in layers for new in layer.stored), strict=True):
+            old.copy_(new)
+        return result.logits
 
 
 @torch.no_grad()
