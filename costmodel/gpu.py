@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from tilewright.costmodel.gpu_problems import OPERAND_TYPES, matmul_kernel
+from tilewright.costmodel.gpu_problems import OPERAND_TYPES, matmul_kernel, matmul_schedule, positive
 from tilewright.costmodel.gpu_resources import (
     Features,
     columns_of,
@@ -154,7 +154,7 @@ def rank_matmul(m: int, n: int, k: int, dtype: Any, configs: Iterable[Config], t
     """
     if (stored := OPERAND_TYPES.get(str(dtype).removeprefix("torch."))) is None:
         raise ValueError(f"unknown dtype {dtype!r}; valid ones: torch's, or {', '.join(OPERAND_TYPES)}")
-    sizes = [_positive(name, size) for name, size in (("m", m), ("n", n), ("k", k))]
+    sizes = [positive(name, size) for name, size in (("m", m), ("n", n), ("k", k))]
     machine, configs = gpu_machine(str(target), tf32=True), list(configs)
     kernel = matmul_kernel(*sizes, stored, stored.size == 1)
     schedules = [matmul_schedule(config) for config in configs]
@@ -165,26 +165,6 @@ def rank_matmul(m: int, n: int, k: int, dtype: Any, configs: Iterable[Config], t
     return [
         configs[place] for place in sorted(range(len(configs)), key=lambda place: times.get(place, np.inf))
     ]
-
-
-def matmul_schedule(config: Mapping[str, Any]) -> Schedule:
-    names = {
-        "block_m": "block_m",
-        "block_n": "block_n",
-        "block_k": "block_k",
-        "warps": "num_warps",
-        "stages": "num_stages",
-    }
-    if not isinstance(config, Mapping) or not config.keys() >= set(names.values()):
-        raise ValueError(f"a config is a dict of {', '.join(names.values())}; this is not: {config!r}")
-    schedule = {knob: _positive(name, config[name] or knob == "stages") for knob, name in names.items()}
-    return schedule | {"split": _positive("split_k", config.get("split_k") or 1)}
-
-
-def _positive(name: str, value: Any) -> int:
-    if not hasattr(value, "__index__") or value < 1:
-        raise ValueError(f"{name} must be a positive integer, not {value!r}")
-    return operator.index(value)
 
 
 def _can_run(kernel: Kernel, schedule: Schedule, machine: Machine) -> bool:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import operator
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
+from typing import Any
 
 from tilewright.ir.dtypes import DType
 from tilewright.ir.expr import Expr, Reduce, cast, const, dense_tensor, load
@@ -11,6 +13,7 @@ from tilewright.ir.index import Axis, contiguous_strides, offset, product
 from tilewright.ir.program import Definition, Kernel
 from tilewright.passes.decoding import float_from_code
 from tilewright.passes.formats import E4M3
+from tilewright.passes.schedule import Schedule
 
 # What an operand is stored as. A u8 holds the code of an 8-bit float.
 OPERAND_TYPES = {
@@ -21,6 +24,19 @@ OPERAND_TYPES = {
     **dict.fromkeys(
         ["fp8", "e4m3", "fp8_e4m3", "fp8e4nv", "float8_e4m3fn", "float8_e5m2", "fp8e5"], DType.u8
     ),
+}
+# Those that a file of timings must have.
+TIMING_COLUMNS = {
+    "group",
+    "run",
+    "gpu",
+    "kernel",
+    "dtype",
+    "block_m",
+    "block_n",
+    "num_warps",
+    "num_stages",
+    "time_ms",
 }
 
 
@@ -58,3 +74,43 @@ def attention_kernel(heads: int, length: int, size: int, dtype: DType) -> Kernel
         Reduce("expsum", (n,), (scores, x)) for x in (_element("v", dtype, (b, n, e)), const(1, DType.f32))
     )
     return _storing(weighted / total, dtype, (b, m, e))
+
+
+def matmul_schedule(config: Mapping[str, Any]) -> Schedule:
+    names = {
+        "block_m": "block_m",
+        "block_n": "block_n",
+        "block_k": "block_k",
+        "warps": "num_warps",
+        "stages": "num_stages",
+    }
+    if not isinstance(config, Mapping) or not config.keys() >= set(names.values()):
+        raise ValueError(f"a config is a dict of {', '.join(names.values())}; this is not: {config!r}")
+    schedule = {knob: positive(name, config[name] or knob == "stages") for knob, name in names.items()}
+    return schedule | {"split": positive("split_k", config.get("split_k") or 1)}
+
+
+def positive(name: str, value: Any) -> int:
+    if not hasattr(value, "__index__") or value < 1:
+        raise ValueError(f"{name} must be a positive integer, not {value!r}")
+    return operator.index(value)
+
+
+def problem_of(row: Mapping[str, str]) -> tuple[Kernel, Schedule]:
+    """From a row of a CSV file of timings. A mask on attention is left out, since it scales all times alike."""
+    dtype, numbers = (
+        OPERAND_TYPES[row["dtype"]],
+        {name: int(text) for name, text in row.items() if text.isdecimal()},
+    )
+    if row["kernel"].startswith("matmul"):
+        sizes = (numbers[name] for name in "mnk")
+        return matmul_kernel(*sizes, dtype, row.get("layout") == "nk"), matmul_schedule(numbers)
+    size = numbers["head_dim"]
+    whole = 1 << (size - 1).bit_length()
+    schedule = {
+        **matmul_schedule(numbers | {"block_k": whole}),
+        "block_b": 1,
+        "block_d": whole,
+        "block_e": whole,
+    }
+    return attention_kernel(numbers["batch"] * numbers["heads"], numbers["seq_len"], size, dtype), schedule

@@ -23,9 +23,9 @@ from tilewright.passes.structure import structure_of
 # Round figures for one core, in cycles and in bytes or operations for each cycle.
 LAUNCH_SECONDS = 3e-6
 MEMORY_LATENCY = 600
-BARRIER = 60
+BARRIER = 100
 SHARED_BYTES = 128
-L2_BYTES = 40
+L2_BYTES = 28
 OPERATIONS = 64
 SCHEDULERS = 4  # each runs its own warps, on its own tensor core
 SECTOR = 32  # the fewest bytes that memory hands over
@@ -70,6 +70,7 @@ class Timing:
             axes = sorted(free_axes(offset), key=lambda axis: stride_of(offset, axis) != 1)
             along = next((axis for axis in axes if stride_of(offset, axis) in (1, None)), None)
             self.accesses.append(_Access(frozenset(axes), element, along))
+        self.online = [reduction for reduction in reductions_in(*kernel.roots) if reduction.leader]
         self.operations = self._operations()
 
     def _operations(self) -> Counter[frozenset[Axis]]:
@@ -122,6 +123,11 @@ class Timing:
         arithmetic = sum(
             n * tile_points(axes, schedule) * repeats(axes) for axes, n in self.operations.items()
         )
+        for reduction in self.online:  # each step rescales the sum so far, after an exchange between threads
+            each = 1 if contraction_of(reduction) else 32
+            arithmetic += (
+                each * tile_points(reduction.free, schedule) * repeats(reduction.free.union(reduction.axes))
+            )
         arithmetic = (arithmetic + 4 * issued) / OPERATIONS
         spilling = 2 * usage.spills * warps * gpu.warp_size * steps / L2_BYTES
         memory = fetched / L2_BYTES + spilling
@@ -130,13 +136,15 @@ class Timing:
         tasks, resident = self.tasks(schedule), self.resident(warps, usage)
         per_core = -(-tasks // self.machine.threads)
         together = min(resident, per_core)
-        # Alone, a task takes its steps one after another, on as many schedulers as it has warps.
+        # One warp does its share of each unit's work in turn. Only other warps keep the other units busy.
+        # Those of the same task do so only in part, since barriers keep them in step.
+        turns = SCHEDULERS / warps
         ahead = schedule["stages"] - 1
-        working = (max(tensor, shared) + arithmetic) / min(warps / SCHEDULERS, 1) + spilling
+        working = (max(tensor, shared) + arithmetic) * max(turns, math.sqrt(turns)) + spilling
         working += steps * BARRIER * len(self.products)
         waiting = steps * MEMORY_LATENCY
         alone = MEMORY_LATENCY * 2 + (max(working, waiting / ahead) if ahead else working + waiting)
-        busiest = max(tensor, shared, arithmetic, memory)
+        busiest = _smooth_max(tensor, shared, arithmetic, memory)
         whole_waves, rest = divmod(per_core, together or 1)
         cycles = whole_waves * _smooth_max(alone, together * busiest) + (
             _smooth_max(alone, rest * busiest) if rest else 0
@@ -183,7 +191,7 @@ class Timing:
         rate, by_groups = gpu.tensor_multiplies * 2 / size, gpu.tensor_cores in ("wgmma", "tcgen05")
         if not _is_direct(product.right) and not self.is_chain:
             rows, columns = columns, rows  # decoded weights go on the left
-        if self.is_chain:
+        if self.is_chain and rows >= columns:
             rows = max(rows, 16 * warps)  # warps divide only the rows, and any more of them repeat work
         if by_groups and rows >= 64 and warps >= 4:
             read = rows / 64 * (64 + columns) * depth * size
@@ -193,16 +201,18 @@ class Timing:
                     for x in loads_in(product.left, product.right)
                     if stride_of(x.indices[0], product.depth) not in (0, 1, None)
                 )
-                read += sum(64 * tile_points(x.free, schedule) for x in loads)
+                read += sum(32 * tile_points(x.free, schedule) for x in loads)
             return rows * columns * depth / rate, read / SHARED_BYTES
-        grids = (
-            [(warps, 1)]
-            if self.is_chain
-            else [(1 << power, warps >> power) for power in range(warps.bit_length())]
-        )
-        read = (
-            min(rows * across * (not self.is_chain) + columns * down for down, across in grids) * depth * size
-        )
+        if not self.is_chain:
+            grids = [(1 << power, warps >> power) for power in range(warps.bit_length())]
+            read = min(rows * across + columns * down for down, across in grids) * depth * size
+        elif rows >= columns:
+            read = columns * warps * depth * size
+        else:
+            # Triton then divides the columns, so the weights and the maxima go through shared memory.
+            read = (rows * warps + columns) * depth * size + 8 * rows * (
+                columns if product.is_nested else depth
+            )
         slower = (
             gpu.tensor_multiplies / 1280 if by_groups else 1
         )  # the older instruction has a limit of its own
@@ -215,6 +225,6 @@ def _is_direct(operand: Expr) -> bool:
     return as_plain_load(operand) is not None or is_e4m3(narrowed(operand))
 
 
-def _smooth_max(one: float, other: float) -> float:
-    """Two limits that are close never overlap perfectly."""
-    return (one**3 + other**3) ** (1 / 3)
+def _smooth_max(*limits: float) -> float:
+    """Limits that are close never overlap perfectly."""
+    return sum(limit**3 for limit in limits) ** (1 / 3)

@@ -14,8 +14,8 @@ import numpy as np
 
 from tilewright.costmodel import gpu_records
 from tilewright.costmodel.boosting import fit_forest
-from tilewright.costmodel.gpu import Forests, matmul_schedule, seconds_from, time_features
-from tilewright.costmodel.gpu_problems import OPERAND_TYPES, attention_kernel, matmul_kernel
+from tilewright.costmodel.gpu import Forests, seconds_from, time_features
+from tilewright.costmodel.gpu_problems import TIMING_COLUMNS, problem_of
 from tilewright.costmodel.gpu_records import Compiled, read_compiled
 from tilewright.costmodel.gpu_resources import (
     SHARED_FLOOR,
@@ -27,24 +27,10 @@ from tilewright.costmodel.gpu_resources import (
 from tilewright.costmodel.records import RecordError
 from tilewright.costmodel.trees import Forest, save_forests
 from tilewright.ir.parser import parse
-from tilewright.ir.program import Kernel
 from tilewright.passes.gpus import GPUS
 from tilewright.passes.machine import gpu_machine
-from tilewright.passes.schedule import Schedule
 
 FOLDS = 5
-_TIMING_COLUMNS = {
-    "group",
-    "run",
-    "gpu",
-    "kernel",
-    "dtype",
-    "block_m",
-    "block_n",
-    "num_warps",
-    "num_stages",
-    "time_ms",
-}
 
 
 @dataclass(frozen=True)
@@ -118,7 +104,7 @@ def judge_resources(records: Sequence[Compiled], rows: Sequence[Features]) -> di
 def timing_files(folder: Path) -> list[Path]:
     def has_timings(path: Path) -> bool:
         with path.open(encoding="utf-8-sig", errors="replace", newline="") as file:
-            return set(next(csv.reader(file), [])) >= _TIMING_COLUMNS
+            return set(next(csv.reader(file), [])) >= TIMING_COLUMNS
 
     return [path for path in sorted(folder.iterdir()) if path.suffix.lower() == ".csv" and has_timings(path)]
 
@@ -148,37 +134,19 @@ def _race(rows: list[dict[str, str]], forests: Forests) -> Race | None:
     target = next(
         (gpu.target for gpu in GPUS.values() if gpu.card in first["gpu"].replace("-", " ").split()), None
     )
+    target = first.get("target") or target
     if target is None or not first["kernel"].startswith(("matmul", "attention")) or len(rows) < 2:
         return None
     machine, seconds = gpu_machine(target), np.array([float(row["time_ms"]) / 1e3 for row in rows])
     if not (np.isfinite(seconds) & (seconds > 0)).all():
         raise ValueError("a time is not a positive number")
     features = [
-        time_features(kernel, machine, [schedule], forests)[0] for kernel, schedule in map(_problem, rows)
+        time_features(kernel, machine, [schedule], forests)[0] for kernel, schedule in map(problem_of, rows)
     ]
     knobs = ("block_m", "block_n", "block_k", "split_k", "layout", "num_warps", "num_stages")
     shape = tuple(first.get(name, "") for name in ("m", "n", "k", "batch", "heads", "seq_len", "head_dim"))
     configs = [tuple(row.get(knob, "") for knob in knobs) for row in rows]
     return Race(first["run"], target, first["kernel"], shape, configs, features, seconds)
-
-
-def _problem(row: dict[str, str]) -> tuple[Kernel, Schedule]:
-    dtype, numbers = (
-        OPERAND_TYPES[row["dtype"]],
-        {name: int(text) for name, text in row.items() if text.isdecimal()},
-    )
-    if row["kernel"].startswith("matmul"):
-        sizes = (numbers[name] for name in "mnk")
-        return matmul_kernel(*sizes, dtype, row.get("layout") == "nk"), matmul_schedule(numbers)
-    size = numbers["head_dim"]
-    whole = 1 << (size - 1).bit_length()
-    schedule = {
-        **matmul_schedule(numbers | {"block_k": whole}),
-        "block_b": 1,
-        "block_d": whole,
-        "block_e": whole,
-    }
-    return attention_kernel(numbers["batch"] * numbers["heads"], numbers["seq_len"], size, dtype), schedule
 
 
 def fit_ranking(races: Sequence[Race]) -> Forest:

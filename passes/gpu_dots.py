@@ -121,14 +121,17 @@ def sharing(load: Load) -> int:
 def looped_axes(kernel: Kernel, schedule: Schedule) -> set[Axis]:
     structure = structure_of(kernel)
     reduced = {axis for reduction in reductions_in(*kernel.roots) for axis in reduction.axes}
-    return {a for a in reduced | structure.inner if not nonnegative(schedule[block_key(a)] - a.extent)}
+    looped = {a for a in reduced | structure.inner if not nonnegative(schedule[block_key(a)] - a.extent)}
+    return looped.union(structure.groups[0][0].axes) if schedule.get("split", 1) > 1 else looped
 
 
 def shared_bytes(kernel: Kernel, schedule: Schedule, gpu: Gpu) -> int:
-    """An upper bound on what Triton allocates, which tests check against compiled kernels."""
+    """What Triton allocates for products, rounded up. Tests check it against the records of compiled kernels."""
     looped, stages = looped_axes(kernel, schedule), schedule["stages"]
     # Warp-group products read a buffer while the others fill. Older ones have it in registers by then.
     buffers = stages if gpu.tensor_cores in ("wgmma", "tcgen05") else max(stages - 1, 1)
+    # On AMD, an operand that a loop does not change has left for registers before the loop starts.
+    fixed = 0 if gpu.is_amd and looped else 1
     tiles: dict[int, dict[Expr, float]] = {}
     for product in products_of(kernel):
         held = tiles.setdefault(product.stage, {})
@@ -136,8 +139,10 @@ def shared_bytes(kernel: Kernel, schedule: Schedule, gpu: Gpu) -> int:
             if as_plain_load(operand) is None and not (gpu.has_fp8 and is_e4m3(operand)):
                 held[operand] = tile_points(operand.free, schedule) * product.dtype.size
             for load in loads_in(operand):
-                held[load] = load_bytes(load, schedule) * (1 if looped.isdisjoint(load.free) else buffers)
+                held[load] = load_bytes(load, schedule) * (fixed if looped.isdisjoint(load.free) else buffers)
     loops = max((sum(held.values()) for held in tiles.values()), default=0)
+    operands = (x for product in products_of(kernel) for x in loads_in(product.left, product.right))
+    loops = max(loops, *(load_bytes(x, schedule) for x in operands), 0)
     results = max(
         (tile_points(frozenset((p.row, p.column)), schedule) for p in products_of(kernel)), default=0
     )

@@ -100,7 +100,7 @@ class _GpuSpace:
             return False
         if not self.products:
             # A change of layout, as in a transpose, goes through shared memory.
-            return largest <= 2 * LONGEST_BLOCK and 2 * largest <= gpu.shared_per_block
+            return largest <= 2 * LONGEST_BLOCK and 4 * largest <= gpu.shared_per_block
         if gpu.tensor_cores == "tcgen05" and self._tensor_memory(schedule) > TENSOR_MEMORY:
             return False
         return shared_bytes(self.kernel, schedule, gpu) <= gpu.shared_per_block

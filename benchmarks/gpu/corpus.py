@@ -35,7 +35,7 @@ from tilewright.triton.offline import resources
 from tilewright.triton.settings import Settings
 
 # Of the records. A chain of products takes ten times as long to compile as a kernel with none.
-SHARES = {"plain": 0.56, "product": 0.28, "decoding": 0.07, "chain": 0.09}
+SHARES = {"plain": 0.58, "product": 0.25, "decoding": 0.07, "chain": 0.1}
 SAVE_EVERY = 25
 
 
@@ -94,13 +94,13 @@ def is_quick(kernel: Kernel, schedule: Schedule, machine: Machine) -> bool:
     )
     if found["scalar dot"]:
         length += found["loop results" if "loop results" in found else "results"] * found["dot depth"]
-    return length <= 3000 and found["demand over limit"] <= 2
+    return length <= (2500 if found.get("dots") else 700) and found["demand over limit"] <= 2
 
 
 def draw(kernel: Kernel, machine: Machine, rng: random.Random) -> Schedule:
     """Near the default, as the schedules are that a ranking has to tell apart, and leaning to large tiles."""
     space = space_of(kernel, machine)
-    for _ in range(20):
+    for _ in range(8):
         schedule = dict(space.default)
         for key, values in space.choices.items():
             place = values.index(schedule[key]) + rng.choice(

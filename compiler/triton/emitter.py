@@ -38,6 +38,7 @@ _WORDS = {
 
 @dataclass(frozen=True)
 class Function:
+    program: TileProgram
     parameters: dict[str, Tensor | Matrix | Symbol]  # only those that it uses
     lines: tuple[str, ...]
     helpers: frozenset[str]
@@ -67,7 +68,7 @@ def emit(program: TileProgram, settings: Settings, *, is_part: bool, taken: Iter
         for node, name in (emitter.identifiers | emitter.descriptors).items()
         if isinstance(node, Tensor | Matrix | Symbol) and name in words
     }
-    return Function(parameters, lines, frozenset(code.helpers & words), flushes)
+    return Function(program, parameters, lines, frozenset(code.helpers & words), flushes)
 
 
 class _Emitter(Products):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import itertools
 import textwrap
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -54,6 +54,7 @@ class Module:
     """Its sizes are in terms of `symbols`, which stand for those of all programs in turn."""
 
     kernel: str
+    programs: tuple[TileProgram, ...]  # the distinct ones, with their tensors named as in the source
     parameters: tuple[Parameter, ...]  # pointers, then descriptors, then sizes
     symbols: tuple[Symbol, ...]
     tasks: Idx
@@ -132,6 +133,7 @@ def emit_module(
     remarks = "".join(f"# {_printable(line)}".rstrip() + "\n" for line in comment.splitlines())
     return Module(
         kernel,
+        tuple(function.program for function in functions.values()),
         tuple(parameters),
         tuple(symbol for own in symbols for symbol in own.values()),
         start,
@@ -142,7 +144,7 @@ def emit_module(
         ),
         frozenset().union(*(function.helpers for function in functions.values())),
         (*definitions, remarks + _definition(kernel, parameters, body)),
-        _options(groups, functions.values(), settings),
+        _options([*functions.values()], settings),
     )
 
 
@@ -186,13 +188,9 @@ def _argument_name(parameter: Parameter, tensor_names: dict[int, str]) -> str:
     return f"{tensor_names[parameter.tensor]}_{'tiles' if parameter.matrix else 'ptr'}"
 
 
-def _options(
-    programs: Iterable[TileProgram], functions: Iterable[Function], settings: Settings
-) -> dict[str, Any]:
-    functions = list(functions)
-    options: dict[str, Any] = settings.options() | {
-        "enable_fp_fusion": not any(map(_adds_a_product, programs))
-    }
+def _options(functions: Sequence[Function], settings: Settings) -> dict[str, Any]:
+    may_fuse = not any(_adds_a_product(function.program) for function in functions)
+    options: dict[str, Any] = settings.options() | {"enable_fp_fusion": may_fuse}
     if not settings.gpu.is_amd:
         options["enable_reflect_ftz"] = all(function.flushes for function in functions)
     if any("tl.device_assert" in line for function in functions for line in function.lines):

@@ -65,7 +65,8 @@ def test_narrow_formats_give_what_the_cpu_does(device, stand_in, weights, activa
     """The CPU decodes the same codes in float32, with none of the GPU's tricks."""
     stand_in(target)
     layer, x = linear(), torch.randn(rows, 200).bfloat16()
-    want = Compiled(layer, weights=weights, activations=activations)(x)
+    oracle = "cpu" if device == "cpu" else "interpreter"  # a GPU's machine may lack llvmlite
+    want = Compiled(layer, weights=weights, activations=activations, target=oracle)(x)
     options = {"target": "interpreter"} if device == "cpu" else {}
     compiled = Compiled(layer.to(device), weights=weights, activations=activations, **options)
     assert relative_error(compiled(x.to(device)).cpu(), want) < 2**-8
