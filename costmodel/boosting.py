@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 from typing import Any
 
 import numpy as np
@@ -21,22 +22,30 @@ def fit_forest(
     weights: np.ndarray | None = None,
     groups: np.ndarray | None = None,
     trees: int = 200,
+    outlier: float = math.inf,
     **settings: Any,
 ) -> Forest:
-    """By least squares. `settings` are XGBoost's.
+    """By least squares, but an error beyond both `outlier` and the mean pulls no harder than those.
 
     With `groups`, a small integer for each row, only differences within a group count. That is the squared loss
     on all pairs in a group, so the trees learn to rank and spend nothing on each group's level.
+    `settings` are XGBoost's.
     """
     names, settings = tuple(sorted(columns)), SETTINGS | settings
     weight = np.ones(len(labels)) if weights is None else weights
     matrix = np.nan_to_num(matrix_of(columns, names), copy=False, nan=ABSENT)
 
+    def centred(errors: np.ndarray, by: np.ndarray) -> np.ndarray:
+        return (
+            errors
+            if groups is None
+            else errors - (np.bincount(groups, errors * by) / np.bincount(groups, by))[groups]
+        )
+
     def gradients(predicted: np.ndarray, _: object) -> tuple[np.ndarray, np.ndarray]:
-        errors = predicted - labels
-        if groups is not None:
-            errors -= np.bincount(groups, errors * weight)[groups] / np.bincount(groups, weight)[groups]
-        return errors * weight, weight
+        errors = centred(predicted - labels, weight)
+        trust = weight / np.maximum(abs(errors) / max(outlier, np.average(abs(errors), weights=weight)), 1)
+        return centred(errors, trust) * trust, trust
 
     data = xgboost.DMatrix(matrix.T, nthread=settings["nthread"])
     booster = xgboost.train(settings, data, trees, obj=gradients)

@@ -1,227 +1,202 @@
-"""Describes a kernel under a schedule by numbers that bear on its time. Nothing is compiled.
+"""Describes a kernel under many schedules by numbers that bear on its time on a CPU. Nothing is compiled.
 
-Sizes enter as logarithms and the machine as ratios, so that what is learnt on one kernel carries to others.
+The machine enters through ratios to its caches, registers, vectors and threads, so that what is learnt on one
+carries to others.
 """
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Mapping
 from functools import cached_property
 
-from tilewright.ir.index import Axis, Idx, stride_of
-from tilewright.ir.node import free_axes
-from tilewright.ir.program import Kernel
+import numpy as np
+
+from tilewright.costmodel.analysis import Access, Analysis
+from tilewright.costmodel.sweeps import Sweep
+from tilewright.costmodel.tilings import CACHE_LINE, Tilings, overflow, product
+from tilewright.costmodel.trees import Columns
+from tilewright.ir.expr import Reduce
 from tilewright.passes.machine import Machine
-from tilewright.passes.measures import bytes_moved, loads_in, operations
-from tilewright.passes.schedule import Schedule, Space, block_key, tile_points, tile_shapes
-from tilewright.passes.structure import structure_of
-from tilewright.passes.vectorise import access_cost, size_of
+from tilewright.passes.schedule import block_key
 
-Features = dict[str, float]
+FEATURES_VERSION = 1  # a trained model is of no use once a feature or the estimate changes its meaning
 
-# Round figures for one core. The learnt model corrects what they get wrong.
 CYCLES_PER_SECOND = 3e9
-TILE_CYCLES = 50
-L2_BYTES_PER_CYCLE = 32
-FAR_BYTES_PER_CYCLE = 12
-CACHE_LINE = 64
+LAST_LEVEL_BYTES = 24 << 20
+LAUNCH_CYCLES = 3000
+# For each event. These are round figures, and the trees correct what they get wrong.
+CYCLES = {
+    "multiplies": 0.53,
+    "byte multiplies": 0.5,
+    "spills": 0.1,
+    "stalls": 0.7,
+    "loop turns": 0.4,
+    "short loops": 0.5,
+    "register tiles": 0.5,
+    "partial results": 2.5,
+    "masked steps": 0.5,
+    "decoding": 0.6,
+    "staged": 1.2,
+    "arithmetic": 0.55,
+    "loads": 0.15,
+    "transposes": 3,
+    "gathers": 0.7,
+    "rows": 1.3,
+    "masked rows": 12,
+    "ragged rows": 5,
+    "sums across": 4,
+    "fold latency": 0.6,
+    "statements": 1,
+    "tasks": 55,
+    "merged": 2,
+    "misses of L1": 0.01,
+    "misses of L2": 0.03,
+    "block misses of L1": 0.001,
+    "block misses of L2": 0.003,
+    "panel misses of L1": 0.003,
+    "from memory": 0.11,
+    "runs from memory": 3,
+    "runs from L3": 5,
+}
+# These have no meaning apart from a kernel, and enter through what they do. Other knobs are features as they are.
+STRUCTURAL_KNOBS = frozenset({"vector", "order", "serial", "split"})
+COUNTED = ("expsum", "max", "sum", "load", "guarded load", "indirect", "cast", "where")
 
 
-@dataclass(frozen=True)
-class _Access:
-    offset: Idx
-    axes: frozenset[Axis]
-    element_bytes: int
+def machine_features(machine: Machine) -> dict[str, float]:
+    return {
+        "threads": machine.threads,
+        "vector bytes": machine.vector_bytes,
+        "registers": machine.registers,
+        "L1 bytes": machine.l1_bytes,
+        "L2 bytes": machine.l2_bytes,
+        "byte dots": machine.byte_dots,
+        "bf16 dots": machine.bf16_dots,
+    }
 
 
-class Analysis:
-    """What the features of all of a kernel's schedules have in common."""
+class Description:
+    """Of schedules whose first is the default. `seconds` is the analytic estimate for each."""
 
-    def __init__(self, kernel: Kernel, space: Space, machine: Machine) -> None:
-        self.space, self.machine = space, machine
-        self.structure = structure_of(kernel)
-        self.shapes = tile_shapes(kernel)
-        self.work, self.bytes = operations(kernel), bytes_moved(kernel)
-        # Tasks divide these axes between them.
-        self.parallel = [axis for axis in self.structure.axes if axis not in self.structure.inner]
-        accessed = [(x.indices[0], x.dtype) for x in loads_in(*kernel.roots)]
-        accessed += [(d.indices[0], d.tensor.dtype) for d in kernel.definitions]
-        self.accesses = [
-            _Access(offset, free_axes(offset).intersection(space.axes), dtype.size)
-            for offset, dtype in accessed
-        ]
-        self.contraction = self.structure.contractions[-1] if self.structure.contractions else None
-        self.dtype = self.contraction.left.dtype if self.contraction else kernel.writes[0].dtype
-        self.lanes = machine.lanes(self.dtype)
+    def __init__(self, analysis: Analysis, choices: Mapping[str, np.ndarray]) -> None:
+        self._analysis, self._tilings = analysis, (tilings := Tilings(analysis, choices))
+        self._choices = choices
+        laid_along: dict[Reduce, np.ndarray] = {}
+        self._sweeps = []
+        self.events = self._traffic()
+        for statement in analysis.statements:
+            self._sweeps.append(sweep := Sweep(statement, tilings, laid_along))
+            self.events |= {name: self.events.get(name, 0) + count for name, count in sweep.events.items()}
+            if statement.reduction:
+                laid_along[statement.reduction] = sweep.vector
+        self.busy = tilings.busy_threads()
+        self.launches = 1 + (tilings.split > 1)
+        self._cycles = sum(count * CYCLES[name] for name, count in self.events.items())
+        self.seconds = (self._cycles / self.busy + LAUNCH_CYCLES * self.launches) / CYCLES_PER_SECOND
 
-    def features(self, schedule: Schedule) -> Features:
-        """With each one's change from the default schedule, which is what compares across kernels."""
-        own = _Tiling(self, schedule).features()
-        return own | {f"{name} change": value - self._of_default.get(name, 0) for name, value in own.items()}
+    def _traffic(self) -> dict[str, np.ndarray]:
+        analysis, tilings, machine = self._analysis, self._tilings, self._analysis.machine
+        sizes = np.array([access.size for access in analysis.accesses], dtype=float)
+        cold = np.array([access.is_weight for access in analysis.accesses]) * self._coldness
+        cold = np.maximum(cold, overflow(analysis.bytes, LAST_LEVEL_BYTES))
+        into_l1, into_l2 = tilings.refetches((machine.l1_bytes, machine.l2_bytes))
+        into_l1 = into_l1 * overflow(analysis.bytes, machine.l1_bytes)
+        into_l2 = into_l2 * np.maximum(overflow(analysis.bytes / machine.threads, machine.l2_bytes), cold)
+        self._runs = np.stack([tilings.run_bytes(access) for access in analysis.accesses], axis=1)
+        runs = sizes / np.maximum(self._runs, CACHE_LINE)
+        return {
+            "misses of L1": into_l1 @ sizes,
+            "misses of L2": into_l2 @ sizes,
+            "from memory": np.full(tilings.count, cold @ sizes),
+            "runs from memory": runs @ cold,
+            "runs from L3": (runs * into_l2).sum(axis=1),
+            "tasks": tilings.tasks,
+            "merged": (tilings.split > 1) * tilings.split * product(analysis.extents, analysis.own),
+        }
 
-    def seconds(self, schedule: Schedule) -> float:
-        """A roofline estimate: good for an order of magnitude."""
-        return _Tiling(self, schedule).cycles / CYCLES_PER_SECOND
+    @property
+    def _coldness(self) -> float:
+        return float(overflow(self._analysis.cache.graph_bytes, LAST_LEVEL_BYTES))
+
+    def columns(self) -> Columns:
+        """With each feature's change from the default, which is what compares across kernels."""
+        own = np.array(list(self._own.values()), dtype=np.float32)
+        scaled = np.arcsinh(20 * own)  # a logarithm that takes zero and negative numbers too
+        changes = zip((f"{name} change" for name in self._own), scaled - scaled[:, :1], strict=True)
+        return {**self._common, **self._own, **dict(changes)}
+
+    def of_first(self) -> Columns:
+        return {**self._common, **{name: values[:1] for name, values in self._own.items()}}
 
     @cached_property
-    def _of_default(self) -> Features:
-        return _Tiling(self, self.space.default).features()
-
-    @cached_property
-    def loads_per_vector(self) -> dict[Axis, float]:
-        """For each axis, what the accesses cost on average when it runs along the registers."""
-        axes = self.space.axes
-        costs = {a: [access_cost(x.offset, a, axes, self.lanes) for x in self.accesses] for a in axes}
-        return {axis: sum(values) / len(values) for axis, values in costs.items()}
-
-    @cached_property
-    def contiguous(self) -> list[tuple[_Access, Axis]]:
-        return [(x, axis) for x in self.accesses for axis in x.axes if stride_of(x.offset, axis) == 1]
-
-
-class _Tiling:
-    """One schedule of an analysed kernel."""
-
-    def __init__(self, analysis: Analysis, schedule: Schedule) -> None:
-        self.analysis, self.schedule, self.machine = analysis, schedule, analysis.machine
-        self.blocks = {axis: min(schedule[block_key(axis)], size_of(axis)) for axis in analysis.space.axes}
-        self.counts = {axis: -(-size_of(axis) // block) for axis, block in self.blocks.items()}
-        self.tasks = math.prod(self.counts[axis] for axis in analysis.parallel) * schedule.get("split", 1)
-
-    def features(self) -> Features:
-        analysis, machine = self.analysis, self.machine
-        rows, vectors = self.register_tile
-        sizes = {
+    def _common(self) -> dict[str, float]:
+        analysis, machine = self._analysis, self._analysis.machine
+        weights = sum(access.size for access in analysis.accesses if access.is_weight)
+        return {
+            **machine_features(machine),
+            "lanes": analysis.lanes,
             "work": analysis.work,
-            "bytes": analysis.bytes,
-            "cycles": self.cycles,
-            "threads": machine.threads,
-            "tasks per thread": self.tasks / machine.threads,
-            "work per task": analysis.work / self.tasks,
-            "work per tile": analysis.work / math.prod(self.counts.values()),
-            "tile over L1": self.tile_bytes / machine.l1_bytes,
-            "tile over L2": self.tile_bytes / machine.l2_bytes,
-            "panel over L1": self.panel_bytes / machine.l1_bytes,
-            "L1 loads per multiply": (rows + vectors) / (rows * vectors),
-            "L2 traffic per work": self.l2_traffic / max(analysis.work, 1),
-            "far traffic per work": self.far_traffic / max(analysis.work, 1),
-            "shortest run in lines": self.shortest_run / CACHE_LINE,
-            "loads per vector": analysis.loads_per_vector[self.vector] if self.vector else 1,
-            "vectors per block": self.block([self.vector] if self.vector else []) / analysis.lanes,
-            "own block": self.block(analysis.structure.axes),
-            "reduced block": self.block(analysis.structure.reduced),
-        }
-        if found := analysis.contraction:
-            sides = {"row": found.rows, "column": found.columns, "batch": found.batch, "depth": found.reduced}
-            sizes |= {f"{side} block": self.block(axes) for side, axes in sides.items()}
-        shares = {
+            "work per byte": analysis.work / max(analysis.bytes, 1),
+            "bytes over L2": analysis.bytes / machine.l2_bytes,
+            "share of weights": weights / max(analysis.bytes, 1),
+            "graph bytes": analysis.cache.graph_bytes,
             "contractions": len(analysis.structure.contractions),
-            "balance": self.balance,
-            "vector use": self.vector_use,
-            "tail use": math.prod(size_of(a) / (self.counts[a] * block) for a, block in self.blocks.items()),
-            "accumulators": rows * vectors,
-            "register pressure": self.registers / machine.registers,
-            "vector is reduced": self.vector in analysis.structure.reduced,
+            "inner axes": len(analysis.structure.inner),
+            "symbolic axes": analysis.symbolic.sum(),
+            "narrowest element": min(access.element_bytes for access in analysis.accesses),
+            **{f"{kind} count": analysis.kinds[kind] for kind in COUNTED},
         }
-        blocks = set(map(block_key, self.blocks))
-        knobs = {f"knob {name}": value for name, value in self.schedule.items() if name not in blocks}
-        return {name: math.log2(max(size, 1e-9)) for name, size in sizes.items()} | shares | knobs
-
-    def block(self, axes: Iterable[Axis]) -> int:
-        return math.prod(self.blocks.get(axis, 1) for axis in axes)
 
     @cached_property
-    def vector(self) -> Axis | None:
-        """The axis along the registers: the schedule's, or else the one that a compiler would likely pick."""
-        analysis, chosen = self.analysis, self.schedule.get("vector", -1)
-        if chosen >= 0:
-            return analysis.space.axes[chosen]
-        costs = {
-            a: cost / min(self.blocks[a], analysis.lanes) for a, cost in analysis.loads_per_vector.items()
+    def _own(self) -> dict[str, np.ndarray]:
+        analysis, tilings, machine = self._analysis, self._tilings, self._analysis.machine
+        tile_bytes = sum(map(tilings.tile_bytes, analysis.accesses))
+        by_size = np.argsort([-access.size for access in analysis.accesses], kind="stable")
+        features = {
+            f"share of {name}": count * CYCLES[name] / self._cycles for name, count in self.events.items()
         }
-        return min(costs, key=costs.__getitem__, default=None)
+        knobs = analysis.space.choices.keys() - map(block_key, analysis.axes) - STRUCTURAL_KNOBS
+        features |= {name: tilings.knob(name) for name in knobs}
+        features |= {
+            "estimate": self.seconds * 1e9,
+            "cycles per work": self._cycles * analysis.lanes / max(analysis.work, 1),
+            "balance": self.busy / machine.threads,
+            "tasks per thread": tilings.tasks / machine.threads,
+            "cycles per task": self._cycles / tilings.tasks,
+            "split": tilings.split,
+            "choices changed": sum(values != values[0] for values in self._choices.values()),
+            "serial blocks": product(tilings.counts, tilings.serial),
+            "inner blocks": product(tilings.counts, analysis.inner),
+            "ragged axes": tilings.ragged.sum(axis=1),
+            "tile over L1": tile_bytes / machine.l1_bytes,
+            "tile over L2": tile_bytes / machine.l2_bytes,
+            "result over L1": product(tilings.blocks, analysis.own) * 4 / machine.l1_bytes,
+            "result run": tilings.run_bytes(analysis.statements[-1].values[0].accesses[0]),
+        }
+        outermost = np.where(tilings.parallel, tilings.depths, 1 << 10).argmin(axis=1)
+        innermost = np.where(tilings.parallel | tilings.serial, tilings.depths, -1).argmax(axis=1)
+        for place, at in enumerate(by_size[:2]):
+            access, is_divided = analysis.accesses[at], tilings.parallel.any(axis=1)
+            features[f"access {place} run"] = self._runs[:, at]
+            features[f"access {place} step of threads"] = np.where(
+                is_divided, _step(tilings, access, outermost), -1
+            )
+            features[f"access {place} step of tasks"] = np.where(
+                is_divided, _step(tilings, access, innermost), -1
+            )
+        heaviest = sorted(self._sweeps, key=lambda sweep: -sweep.statement.points)
+        contractions = [sweep for sweep in heaviest if len(sweep.statement.values) == 2]
+        others = [sweep for sweep in heaviest if len(sweep.statement.values) == 1]
+        for role, sweep in (*zip(("first", "second"), contractions, strict=False), ("sweep", others[0])):
+            features |= {f"{role} {name}": value for name, value in sweep.shape.items()}
+        return features
 
-    @cached_property
-    def vector_use(self) -> float:
-        lanes = self.analysis.lanes
-        along = self.blocks[self.vector] if self.vector else 1
-        return along / (-(-along // lanes) * lanes)
 
-    @cached_property
-    def register_tile(self) -> tuple[int, int]:
-        """Rows and vectors, as far as the blocks have room for them."""
-        found = self.analysis.contraction
-        if not found or not self.vector:
-            return 1, 1
-        rows = self.block(found.columns if self.vector in found.rows else found.rows)
-        vectors = -(-self.blocks[self.vector] // self.analysis.lanes)
-        return min(self.schedule.get("rows", rows), rows), min(self.schedule.get("vectors", vectors), vectors)
-
-    @property
-    def registers(self) -> float:
-        if self.machine.is_gpu:
-            largest = max(tile_points(shape, self.schedule) for shape in self.analysis.shapes)
-            return largest / (32 * self.schedule.get("warps", 1))
-        rows, vectors = self.register_tile
-        return (rows + 1) * vectors + 1
-
-    @property
-    def balance(self) -> float:
-        """The share of the threads' time that is spent on tasks."""
-        return self.tasks / (-(-self.tasks // self.machine.threads) * self.machine.threads)
-
-    @cached_property
-    def tile_bytes(self) -> int:
-        return sum(self.block(x.axes) * x.element_bytes for x in self.analysis.accesses)
-
-    @cached_property
-    def panel_bytes(self) -> int:
-        """Of the operand that consecutive register tiles share."""
-        found, (rows, vectors) = self.analysis.contraction, self.register_tile
-        if not found:
-            return self.tile_bytes
-        width = rows if self.schedule.get("rows_outer") else vectors * self.analysis.lanes
-        return self.block(found.reduced) * width * self.analysis.dtype.size
-
-    @property
-    def shortest_run(self) -> int:
-        """Bytes of consecutive memory in a tile, for the access where they are fewest."""
-        runs = (self.blocks[axis] * x.element_bytes for x, axis in self.analysis.contiguous)
-        return min(runs, default=1)
-
-    @cached_property
-    def far_traffic(self) -> float:
-        """Bytes from beyond L2. Each task fetches what it uses, and again if that does not fit."""
-        fetched = sum(
-            x.element_bytes
-            * math.prod(map(size_of, x.axes))
-            * math.prod(self.counts[axis] for axis in self.analysis.parallel if axis not in x.axes)
-            for x in self.analysis.accesses
-        )
-        return fetched * max(self.tile_bytes / self.machine.l2_bytes, 1) ** 0.5
-
-    @cached_property
-    def l2_traffic(self) -> float:
-        """Bytes into L1. A register tile streams one operand, and both if its panel does not fit."""
-        analysis, (rows, vectors) = self.analysis, self.register_tile
-        if not analysis.contraction:
-            return self.far_traffic
-        held, streamed = vectors * analysis.lanes, rows
-        if self.schedule.get("rows_outer"):
-            held, streamed = streamed, held
-        per_multiply = 1 / held + (self.panel_bytes > self.machine.l1_bytes) / streamed
-        return self.far_traffic + analysis.work / 2 * per_multiply * analysis.dtype.size
-
-    @cached_property
-    def cycles(self) -> float:
-        analysis, (rows, vectors) = self.analysis, self.register_tile
-        arithmetic = analysis.work / analysis.lanes / self.vector_use / 2
-        if analysis.contraction:
-            # A multiply and an add fuse, and need eight independent sums to hide their latency.
-            arithmetic *= max(1, 8 / (rows * vectors)) / 2
-        traffic = self.l2_traffic / L2_BYTES_PER_CYCLE + self.far_traffic / FAR_BYTES_PER_CYCLE
-        overhead = TILE_CYCLES * math.prod(self.counts.values())
-        total = max(arithmetic, traffic) + min(arithmetic, traffic) / 4 + overhead
-        return total / (self.machine.threads * self.balance)
+def _step(tilings: Tilings, access: Access, axis: np.ndarray) -> np.ndarray:
+    """How many tiles on an access moves from one block of an axis to the next. It is 0 if the data is shared."""
+    step = np.where(
+        np.isnan(access.strides[axis]),
+        tilings.tile_bytes(access),
+        access.strides[axis] * tilings.at(tilings.blocks, axis) * access.element_bytes,
+    )
+    return step / tilings.tile_bytes(access)

@@ -2,51 +2,187 @@
 
 from __future__ import annotations
 
-import random
-from collections.abc import Sequence
+import hashlib
+import itertools
+import logging
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
 from pathlib import Path
 
 import numpy as np
 
-from tilewright.costmodel.features import Analysis
+from tilewright.costmodel import gpu
+from tilewright.costmodel.analysis import analysis_of
+from tilewright.costmodel.candidates import Candidates, columns_of
+from tilewright.costmodel.correction import corrected
+from tilewright.costmodel.features import FEATURES_VERSION, STRUCTURAL_KNOBS, Description, machine_features
 from tilewright.costmodel.records import HOT, CacheState, Record
+from tilewright.costmodel.trees import Forest, ModelError, load_forests, save_forests
+from tilewright.ir.index import Symbol
+from tilewright.ir.node import rewriter
+from tilewright.ir.printer import to_text
 from tilewright.ir.program import Kernel
 from tilewright.passes.machine import Machine
-from tilewright.passes.schedule import Schedule
+from tilewright.passes.measures import bytes_moved, operations
+from tilewright.passes.schedule import Schedule, Space, block_key
 from tilewright.passes.scheduling import space_of
 
-CANDIDATES = 256
+TRAINED = Path(__file__).parent / "trained"
+SHIPPED = TRAINED / "cpu.npz"
+
+LEAST_WORK = 300_000  # operations and bytes. A smaller kernel takes a few microseconds under any schedule.
+# For each generation of the search over predictions: its parents, their children, and the changes in each child.
+GENERATIONS = ((1, 300, 4.0), (12, 200, 2.5), (8, 160, 2.0), (4, 120, 1.5))
+RANKED, RANKED_ON_GPU, FINALISTS = 256, 48, 48
+OTHER_SIZES = (0.37, 2.3)  # times a symbol's hint
+# How much faster than the default a schedule must be predicted to be, to replace it.
+MARGIN, MARGIN_ON_NEW_MACHINE = 1.02, 1.15
+
+log = logging.getLogger("tilewright")
 
 
+@dataclass(frozen=True)
 class Model:
-    """Immutable. `digest` tells models apart, for the key of anything that is cached from one."""
+    """Both forests correct the logarithm of the analytic estimate."""
 
-    digest = "analytic"
+    ranking: Forest  # of one schedule against another
+    level: Forest  # of all a kernel's schedules alike
+    gpu_forests: Mapping[str, Forest] | None = None  # in place of the shipped ones
+    timings: tuple[Record, ...] = ()
+
+    @cached_property
+    def digest(self) -> str:
+        """Tells models apart, for the key of anything that is cached from one."""
+        forests = (self.ranking, *(self.gpu_forests or gpu.shipped()).values())
+        return hashlib.sha256(b"".join(forest.leaves.tobytes() for forest in forests)).hexdigest()
 
     def seconds(
         self, kernel: Kernel, machine: Machine, schedules: Sequence[Schedule], cache: CacheState = HOT
     ) -> np.ndarray:
         """The predicted time of each schedule. The least is the one that ranks first."""
-        analysis = Analysis(kernel, space_of(kernel, machine), machine)
-        return np.array([analysis.seconds(schedule) for schedule in schedules])
+        space, text = space_of(kernel, machine), to_text(kernel) if self.timings else ""
+        timed = [
+            x for x in self.timings if (x.kernel, x.machine) == (text, machine) and space.is_legal(x.schedule)
+        ]
+        everything = [*(record.schedule for record in timed), *schedules]
+        if machine.is_gpu:
+            logarithms = np.log(gpu.seconds(kernel, machine, everything, self.gpu_forests))
+        else:
+            choices = columns_of(space, [space.default, *everything])
+            description = Description(analysis_of(kernel, machine, cache), choices)
+            logarithms = self._logarithms(description)[1:] + self.level.predict(description.of_first())
+        if timed:
+            measured = np.array([record.seconds for record in timed])
+            logarithms = corrected(columns_of(space, everything), logarithms, measured)
+        return np.exp(logarithms[len(timed) :])
 
     def rank(self, kernel: Kernel, machine: Machine, cache: CacheState = HOT) -> list[Schedule]:
         """The most promising legal schedules, best first."""
-        space, rng = space_of(kernel, machine), random.Random(0)
-        drawn = {tuple(s.values()): s for s in (space.sample(rng) for _ in range(CANDIDATES))}
-        others = [schedule for schedule in drawn.values() if schedule != space.default]
-        order = np.argsort(self.seconds(kernel, machine, others, cache))
-        return [space.default, *(others[position] for position in order)]
+        if not machine.is_gpu:
+            return list(itertools.islice(self._ranked(kernel, machine, cache), RANKED))
+        # A GPU's model takes milliseconds for each schedule, so only a few around its choice are ranked.
+        best, candidates = self.best(kernel, machine), Candidates(space_of(kernel, machine), machine)
+        rows = candidates.unseen(candidates.mutated(candidates.rows([best]), RANKED_ON_GPU, changes=2))
+        others = [schedule for schedule in candidates.legal(rows) if schedule != best]
+        return [best, *(others[place] for place in self.seconds(kernel, machine, others).argsort())]
 
     def best(self, kernel: Kernel, machine: Machine, cache: CacheState = HOT) -> Schedule:
         """What `tune="predict"` takes."""
-        return space_of(kernel, machine).default
+        if machine.is_gpu:
+            return gpu.best(kernel, machine, self.gpu_forests)
+        space = space_of(kernel, machine)
+        if operations(kernel) + bytes_moved(kernel) < LEAST_WORK or not self._understands(space, machine):
+            return space.default
+        ranked = self._ranked(kernel, machine, cache)
+        if not (others := _at_other_sizes(kernel)):
+            return next(ranked)
+        # The schedule will serve a whole range of sizes.
+        finalists = [space.default, *itertools.islice(ranked, FINALISTS)]
+        costs = np.mean(
+            [np.log(self.seconds(x, machine, finalists, cache)) for x in (kernel, *others)], axis=0
+        )
+        return finalists[costs.argmin()] if costs[0] - costs.min() > self._margin(machine) else space.default
 
     def refitted(self, records: Sequence[Record]) -> Model:
-        """This model, corrected by some timings."""
-        return self
+        """This model, whose `seconds` for a kernel follow that kernel's timings."""
+        return replace(self, timings=tuple(records))
+
+    def save(self, path: Path) -> None:
+        save_forests(path, {f"ranking {FEATURES_VERSION}": self.ranking, "level": self.level})
+
+    def _logarithms(self, description: Description) -> np.ndarray:
+        corrections = self.ranking.predict(description.columns())
+        return np.log(description.seconds) + corrections - corrections[0]
+
+    def _has_met(self, machine: Machine) -> bool:
+        return all(self.ranking.has_seen(*pair) for pair in machine_features(machine).items())
+
+    def _margin(self, machine: Machine) -> float:
+        return math.log(MARGIN if self._has_met(machine) else MARGIN_ON_NEW_MACHINE)
+
+    def _understands(self, space: Space, machine: Machine) -> bool:
+        """Of a knob that it has never seen it knows nothing. What `grouped` does depends on the instruction set."""
+        knobs = space.choices.keys() - map(block_key, space.axes)
+        is_trained = all(knob in self.ranking.names for knob in knobs - STRUCTURAL_KNOBS)
+        return is_trained and ("grouped" not in knobs or self._has_met(machine))
+
+    def _ranked(self, kernel: Kernel, machine: Machine, cache: CacheState) -> Iterator[Schedule]:
+        """A space has millions of schedules, so this climbs from the default."""
+        space = space_of(kernel, machine)
+        candidates = Candidates(space, machine)
+        rows = default = candidates.rows([space.default])
+        costs = np.array([-self._margin(machine)])
+        for parents, children, changes in GENERATIONS:
+            new = candidates.unseen(candidates.mutated(rows[:parents], children, changes))
+            choices = candidates.columns(np.vstack([default, new]))
+            logarithms = self._logarithms(Description(analysis_of(kernel, machine, cache), choices))
+            rows, costs = np.vstack([rows, new]), np.append(costs, logarithms[1:] - logarithms[0])
+            # Schedules with one prediction nearly always make the same code.
+            costs, distinct = np.unique(costs, return_index=True)
+            rows = rows[distinct]
+        return candidates.legal(rows)
+
+
+def _at_other_sizes(kernel: Kernel) -> list[Kernel]:
+    """With its symbols' hints made smaller, and larger."""
+    symbols = [node for node in kernel.nodes if isinstance(node, Symbol)]
+
+    def scaled(symbol: Symbol, factor: float) -> Symbol:
+        low, high = symbol.bounds
+        return Symbol(symbol.name, symbol.low, symbol.high, int(min(max(symbol.hint * factor, low, 1), high)))
+
+    return [
+        kernel.map(rewriter(replace={x: scaled(x, factor) for x in symbols}))
+        for factor in OTHER_SIZES
+        if symbols
+    ]
 
 
 def load_model(local: Path | None = None) -> Model:
-    """The model in the file `local` if there is one, or else the one that ships in the package."""
-    return Model()
+    """The shipped model. A CPU's in the file `local`, and a GPU's beside it, take its place if they are there."""
+    files = (local, local.with_name(gpu.SHIPPED.name)) if local else ()
+    return _load(local, tuple(path.stat().st_mtime_ns if path.is_file() else None for path in files))
+
+
+@lru_cache(maxsize=4)
+def _load(local: Path | None, modified: tuple[int | None, ...]) -> Model:
+    if local and any(modified):
+        try:
+            model = read_model(local) if modified[0] else load_model()
+            return (
+                replace(model, gpu_forests=load_forests(local.with_name(gpu.SHIPPED.name)))
+                if modified[1]
+                else model
+            )
+        except ModelError as error:
+            log.warning("%s. Using the shipped model; `tilewright train` makes a new one", error)
+    return load_model() if local else read_model(SHIPPED)
+
+
+def read_model(path: Path) -> Model:
+    forests = load_forests(path)
+    if forests.keys() != {f"ranking {FEATURES_VERSION}", "level"}:
+        raise ModelError(f"{path} was trained on other features than this release computes")
+    return Model(forests[f"ranking {FEATURES_VERSION}"], forests["level"])

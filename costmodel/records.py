@@ -97,10 +97,13 @@ class Record:
             )
         except KeyError as error:
             raise RecordError(f"the record has no field {error}") from None
-        except (TypeError, AttributeError) as error:
+        except (TypeError, AttributeError, OverflowError) as error:
             raise RecordError(f"not a record: {error}") from None
         if not record.seconds > 0:
             raise RecordError(f"seconds must be positive, not {record.seconds}")
+        for name in ("threads", "vector_bytes", "registers", "l1_bytes", "l2_bytes"):
+            if not isinstance(size := getattr(record.machine, name), int) or size < 1:
+                raise RecordError(f"the machine's {name} must be a positive integer, not {size!r}")
         return record
 
 

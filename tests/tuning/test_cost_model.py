@@ -1,66 +1,250 @@
+import dataclasses
+import json
 import math
 import random
+import subprocess
+import sys
 
 import numpy as np
 import pytest
 import torch
 from tuning_harness import MACHINE, instances_of, matmul_kernel
 
-from tilewright.costmodel.features import Analysis
-from tilewright.costmodel.model import CostModel
+from tilewright.cli import main
+from tilewright.costmodel.analysis import Analysis
+from tilewright.costmodel.boosting import fit_forest
+from tilewright.costmodel.candidates import columns_of
+from tilewright.costmodel.features import Description
+from tilewright.costmodel.predict import SHIPPED, TRAINED, load_model
+from tilewright.costmodel.records import (
+    HOT,
+    CacheState,
+    Record,
+    RecordError,
+    cache_states,
+    read_records,
+    write_records,
+)
+from tilewright.costmodel.training import grouped, kernel_of, read_corpus
+from tilewright.costmodel.trees import load_forests, save_forests
+from tilewright.cpu.target import named_targets
+from tilewright.ir.printer import to_text
+from tilewright.passes.grid import task_count
 from tilewright.passes.machine import GPU
-from tilewright.passes.scheduling import space_of
+from tilewright.passes.scheduling import apply_schedule, space_of
+from tilewright.planning import cost_model
+
+SERVER = named_targets()["cpu:avx512"].machine(64)
+PHONE = named_targets()["cpu:neon"].machine(8)
 
 
-def analyse(kernel, machine=MACHINE):
-    return Analysis(kernel, space_of(kernel, machine), machine)
+@pytest.fixture(scope="module")
+def matmul():
+    return matmul_kernel(96, 100, 128)
 
 
-def test_the_features_of_a_matmul():
-    analysis = analyse(matmul_kernel(96, 100, 128))
-    columns = [axis.name for axis in analysis.space.axes].index("n")
-    tiles = {"block_m": 32, "block_n": 100, "block_k": 128, "vector": columns, "rows": 6, "vectors": 2}
-    features = analysis.features({**analysis.space.default, **tiles, "split": 1})
-    work = 2 * 96 * 100 * 128
-    assert 2 ** features["work"] == pytest.approx(work)
-    assert features["balance"] == 3 / 4
-    assert features["vector use"] == 100 / 104
-    assert features["register pressure"] == 15 / 16
-    assert 2 ** features["tile over L1"] == pytest.approx(4 * (32 * 128 + 128 * 100 + 32 * 100) / (32 << 10))
-    # Each of the three tasks reads all of the right operand.
-    moved = 4 * (96 * 128 + 3 * 128 * 100 + 96 * 100)
-    assert 2 ** features["far traffic per work"] == pytest.approx(moved / work)
-
-
-@pytest.mark.parametrize("machine", [MACHINE, GPU], ids=["cpu", "gpu"])
-def test_every_schedule_has_finite_features(machine):
+@pytest.fixture(scope="module")
+def assorted():
     def model(x, index, image, weight):
         attended = (x @ x.mT).softmax(-1) @ x
-        return attended.cumsum(-1), x[index].amax(1), x.sum() + 1, torch.conv2d(image, weight, padding=1)
+        scattered = x.index_add(0, index, x[index])
+        return attended.cumsum(-1), scattered.amax(1), x.sum() + 1, torch.conv2d(image, weight, padding=1)
 
-    inputs = (torch.ones(2, 40, 24), torch.tensor([1, 0, 1]), torch.ones(1, 3, 9, 9), torch.ones(4, 3, 3, 3))
-    instances, rng = instances_of(model, *inputs, machine=machine, dynamic=True), random.Random(0)
-    assert len(instances) >= 4
-    for instance in instances:
-        analysis = analyse(instance.kernel, machine)
-        for schedule in (analysis.space.sample(rng) for _ in range(10)):
-            assert all(map(math.isfinite, analysis.features(schedule).values()))
-            assert analysis.seconds(schedule) > 0
+    inputs = (
+        torch.ones(2, 90, 24),
+        torch.tensor([1, 0, 1]),
+        torch.ones(1, 8, 30, 30),
+        torch.ones(9, 8, 3, 3),
+    )
+    return [x.kernel for dynamic in (False, True) for x in instances_of(model, *inputs, dynamic=dynamic)]
 
 
-def test_what_is_learnt_on_one_kernel_ranks_another():
-    def seconds(features):
-        return 2 ** features["work"] / features["balance"] / min(features["accumulators"], 8)
+def samples(kernel, machine=MACHINE, count=20, seed=0):
+    rng = random.Random(seed)
+    return [space_of(kernel, machine).sample(rng) for _ in range(count)]
 
-    def samples(kernel):
-        analysis, rng = analyse(kernel), random.Random(0)
-        return [analysis.features(analysis.space.sample(rng)) for _ in range(150)]
 
-    model = CostModel()
-    for features in samples(matmul_kernel(96, 256, 128)):
-        model.observe("seen", features, seconds(features))
-    unseen = samples(matmul_kernel(200, 128, 64))
-    labels = min(map(seconds, unseen)) / np.array([seconds(features) for features in unseen])
-    scores = model.scores(unseen)
-    assert np.corrcoef(scores, labels)[0, 1] > 0.9
-    assert labels[np.argmax(scores)] > 0.9
+def describe(kernel, schedules, machine=MACHINE, cache=HOT):
+    return Description(Analysis(kernel, machine, cache), columns_of(space_of(kernel, machine), schedules))
+
+
+def records_of(kernel, seconds, count=60):
+    return [Record(to_text(kernel), x, MACHINE, "made up", seconds(x)) for x in samples(kernel, count=count)]
+
+
+def test_the_features_of_a_matmul(matmul):
+    space = space_of(matmul, MACHINE)
+    columns = [axis.name for axis in space.axes].index("n")
+    tiles = {
+        "block_m": 32,
+        "block_n": 100,
+        "block_k": 128,
+        "vector": columns,
+        "rows": 4,
+        "vectors": 3,
+        "pack": 1,
+    }
+    description = describe(matmul, [{**space.default, **tiles, "split": 1}])
+    features = {name: np.ravel(value)[0] for name, value in description.columns().items()}
+    assert features["work"] == 2 * 96 * 100 * 128
+    assert features["balance"] == 3 / 4
+    assert features["first vector use"] == pytest.approx(100 / 104)
+    assert features["first register pressure"] == 1
+    assert features["tile over L1"] == 4 * (32 * 128 + 128 * 100 + 32 * 100) / (32 << 10)
+    assert description.events["multiplies"][0] == pytest.approx(96 * 13 * 128)
+    # Each of the three tasks packs all of the right operand.
+    assert description.events["staged"][0] == pytest.approx(3 * 13 * 128)
+
+
+def test_the_features_follow_the_code_that_is_generated():
+    kernel = matmul_kernel(64, 96, 128)
+    schedules = [x for x in samples(kernel, count=80) if min(x["block_m"], x["block_n"], x["block_k"]) >= 16]
+    features = describe(kernel, schedules).columns()
+    staged = (
+        features["first vector operand is staged"].astype(int) + features["first other operand is staged"]
+    )
+    programs = [apply_schedule(kernel, schedule, MACHINE).programs[0] for schedule in schedules]
+    assert staged.tolist() == [sum(t.name.startswith("packed") for t in x.scratch) for x in programs]
+    assert len(set(staged)) > 1
+    tasks = features["tasks per thread"] * MACHINE.threads
+    assert tasks.tolist() == [task_count(kernel, schedule) for schedule in schedules]
+
+
+@pytest.mark.parametrize("machine", [MACHINE, SERVER, PHONE, GPU], ids=["avx2", "avx512", "neon", "gpu"])
+def test_every_kernel_gets_legal_schedules_and_finite_times(assorted, machine):
+    model = load_model()
+    assert len(assorted) >= 8
+    for kernel in assorted[:: 3 if machine.is_gpu else 1]:
+        space, ranked = space_of(kernel, machine), model.rank(kernel, machine)
+        assert all(map(space.is_legal, [model.best(kernel, machine), ranked[0], *ranked]))
+        with np.errstate(all="raise", under="ignore"):
+            seconds = model.seconds(kernel, machine, samples(kernel, machine, 5))
+        assert np.isfinite(seconds).all() and (seconds > 0).all()
+
+
+def test_a_large_matmul_keeps_a_server_busy():
+    kernel = matmul_kernel(1024, 1024, 1024, SERVER)
+    assert task_count(kernel, load_model().best(kernel, SERVER)) >= SERVER.threads
+
+
+def test_weights_from_memory_are_predicted_to_be_slower():
+    (instance,) = instances_of(lambda x, w: x @ w.T, torch.ones(1, 256), torch.ones(256, 256))
+    kernel, (state,) = instance.kernel, cache_states([instance] * 1000).values()
+    assert state.graph_bytes == 1000 * 4 * (256 * 256 + 512)
+    cold, hot = (
+        load_model().seconds(kernel, MACHINE, [space_of(kernel, MACHINE).default], x) for x in (state, HOT)
+    )
+    assert cold > 1.3 * hot
+
+
+def test_a_knob_that_was_never_trained_on_keeps_the_default():
+    model, space = load_model(), space_of(matmul_kernel(64, 64, 64), MACHINE)
+    assert model._understands(space, MACHINE)
+    assert not model._understands(space.with_knobs({"novel": (0, 1)}), MACHINE)
+
+
+def test_the_shipped_model_ranks_its_corpus_better_than_the_heuristic():
+    """Fails when the features or the space have changed and the model has not been trained again."""
+    corpus, model, ours, heuristic, errors = read_corpus(), load_model(), [], [], []
+    assert len(corpus) >= 20_000 and sum(path.stat().st_size for path in TRAINED.glob("*.npz")) <= 2e6
+    for group in grouped(corpus)[::15]:
+        kernel, machine, schedules = kernel_of(group[0].kernel), group[0].machine, [x.schedule for x in group]
+        measured = np.array([record.seconds for record in group])
+        predicted = model.seconds(kernel, machine, schedules, group[0].cache)
+        ours.append(measured.min() / measured[predicted.argmin()])
+        heuristic.append(measured.min() / measured[0])
+        errors.append(np.median(abs(predicted / measured - 1)))
+    assert np.mean(ours) > max(np.mean(heuristic), 0.95)
+    assert np.median(errors) < 0.1
+
+
+def test_refitting_follows_the_timings_of_one_kernel(matmul):
+    model, unseen = load_model(), samples(matmul, count=100, seed=1)
+
+    def seconds(schedule):
+        return model.seconds(matmul, MACHINE, [schedule])[0] * (3 if schedule["unroll"] == 1 else 4)
+
+    records = records_of(matmul, seconds, count=30)
+    refitted = model.refitted([*records[1:], dataclasses.replace(records[0], seconds=math.inf)])
+    assert np.median(abs(refitted.seconds(matmul, MACHINE, unseen) / [*map(seconds, unseen)] - 1)) < 0.06
+    assert (refitted.seconds(matmul, PHONE, unseen) == model.seconds(matmul, PHONE, unseen)).all()
+
+
+def test_predicting_loads_no_xgboost():
+    script = """
+import sys, torch
+torch.compile(torch.mm, backend="tilewright", options={"strict": True})(torch.ones(99, 99), torch.ones(99, 99))
+assert "tilewright.costmodel.predict" in sys.modules and "xgboost" not in sys.modules
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_a_saved_forest_predicts_what_it_was_fitted_on(tmp_path):
+    rng = np.random.default_rng(0)
+    columns = {"x": rng.integers(4, size=400) / 4, "y": rng.choice([np.nan, 1, 2], 400), "same": 7.0}
+    labels = columns["x"] * np.nan_to_num(columns["y"], nan=5)
+    save_forests(tmp_path / "forest", {"only": fit_forest(columns, labels, trees=100)})
+    assert load_forests(tmp_path / "forest")["only"].predict(columns) == pytest.approx(labels, abs=0.01)
+
+
+def test_groups_leave_each_level_out():
+    x, groups = np.tile([0.0, 1.0], 100), np.arange(100).repeat(2)
+    predicted = fit_forest({"x": x, "group": groups}, x + 10 * groups, groups=groups).predict(
+        {"x": x, "group": groups}
+    )
+    assert predicted - predicted[0] == pytest.approx(x, abs=0.01)
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.jsonl.gz", "a.jsonl.xz"])
+def test_records_come_back_as_written(tmp_path, name):
+    records = [
+        Record("é\n", {"split": 2}, MACHINE, "x", seconds, CacheState(("in0",), 9), "y")
+        for seconds in (1e-6, math.inf)
+    ]
+    write_records(tmp_path / name, records)
+    assert list(read_records(tmp_path / name)) == records
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"version": 2}, "newer"),
+        ({"seconds": -1}, "positive"),
+        ({"schedule": [1]}, "not a record"),
+        ({"machine": {}}, "not a record"),
+        ({"machine": {**dataclasses.asdict(MACHINE), "threads": 0}}, "threads"),
+    ],
+)
+def test_a_bad_record_is_named_by_its_line(tmp_path, change, message):
+    good = Record("", {}, MACHINE, "", 1).to_json()
+    (path := tmp_path / "a.jsonl").write_text(f"{json.dumps(good)}\n{json.dumps(good | change)}\n")
+    with pytest.raises(RecordError, match=f"line 2: .*{message}"):
+        list(read_records(path))
+
+
+def test_a_trained_model_takes_the_place_of_the_shipped_one(tmp_path, monkeypatch, capsys, matmul):
+    monkeypatch.setenv("TILEWRIGHT_CACHE_DIR", str(tmp_path))
+    estimate = lambda schedule: describe(matmul, [schedule]).seconds[0]  # noqa: E731
+    write_records(
+        tmp_path / "a.jsonl", records_of(matmul, lambda x: estimate(x) * (1 if x["unroll"] == 1 else 3), 150)
+    )
+    assert cost_model().best(matmul, MACHINE)["unroll"] > 1
+    assert not main(["train", str(tmp_path), "--no-corpus", "--json"])
+    assert json.loads(capsys.readouterr().out)["records"] == 150
+    assert cost_model().best(matmul, MACHINE)["unroll"] == 1
+
+
+@pytest.mark.parametrize(
+    "content", [b"", b"not a model", SHIPPED.read_bytes()[:5000]], ids=["empty", "text", "cut"]
+)
+def test_a_damaged_local_model_is_reported_and_passed_over(tmp_path, caplog, content):
+    (path := tmp_path / "cost-model.npz").write_bytes(content)
+    assert load_model(path) is load_model()
+    assert "tilewright train" in caplog.text and path.read_bytes() == content
+
+
+def test_training_on_nothing_is_an_error(tmp_path, capsys):
+    assert main(["train", str(tmp_path), "-o", str(tmp_path / "out")]) == 1
+    assert "no files of records" in capsys.readouterr().err
+    assert main(["train", "--no-corpus", "--no-database", "-o", str(tmp_path / "out")]) == 1
+    assert "no timings" in capsys.readouterr().err and not (tmp_path / "out").exists()

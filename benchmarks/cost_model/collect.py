@@ -1,0 +1,207 @@
+"""Adds this machine's timings to the cost model's corpus. Run it again to resume.
+
+Each round compiles some schedules of every kernel, checks their outputs, and then times them. Only the timing
+needs an idle machine, so the two stages can also be run apart.
+"""
+
+from __future__ import annotations
+
+import argparse
+import itertools
+import math
+import pickle
+import random
+import re
+import time
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+from subjects import HELD_OUT, HELD_OUT_EACH, HELD_OUT_WORK, SOURCES, Subject, subjects_of
+from timing import Compiled, time_all
+
+from tilewright.autotune.measure import Busy, Rejected
+from tilewright.costmodel.candidates import Candidates
+from tilewright.costmodel.predict import TRAINED, load_model
+from tilewright.costmodel.records import HOT, Record, read_records, replace_file, write_records
+from tilewright.cpu.engine import CpuEngine
+from tilewright.cpu.target import host
+from tilewright.ir.parser import parse
+from tilewright.ir.program import Kernel
+from tilewright.measure.workload import Workload
+from tilewright.passes.schedule import Schedule
+from tilewright.passes.scheduling import space_of
+
+THREADS = (1, 2)
+# For each round: the new schedules of a training kernel, and of a held-out one.
+ROUNDS = {"broad": (14, 125), "climb": (0, 76), "predicted": (6, 0)}
+UNIFORM_SHARE = 0.3
+HOPELESS_SECONDS, HOPELESS_RATIO = 0.04, 3  # a schedule that is over both is not worth the time to time it
+
+
+def hardware_name() -> str:
+    return f"{host().cpu}, {8 * host().vector_bytes}-bit vectors"
+
+
+def name_of(subject: Subject) -> str:
+    return f"{subject.source}-{zlib.crc32(subject.kernel.encode()):08x}"
+
+
+class Collection:
+    """Keeps its progress in a folder: a file for each source, and two for each round of each kernel."""
+
+    def __init__(self, folder: Path, seed: int) -> None:
+        self.folder, self.seed = folder, seed
+        self.engine = CpuEngine(host(), max(THREADS))
+
+    def subjects(self, wanted: list[str]) -> list[Subject]:
+        chosen: list[Subject] = []
+        seen: set[str] = set()
+        # A kernel that a held-out source has too is kept out of training.
+        for source in sorted(SOURCES, key=lambda source: source not in HELD_OUT):
+            path = self.folder / "subjects" / source
+            if not path.exists():
+                replace_file(path, pickle.dumps(subjects_of(source, self.seed)))
+            new = sorted((x for x in pickle.loads(path.read_bytes()) if x.kernel not in seen), key=name_of)
+            seen.update(subject.kernel for subject in new)
+            if source in HELD_OUT:
+                new = [subject for subject in new if subject.work in HELD_OUT_WORK][:HELD_OUT_EACH]
+            chosen += new if not wanted or source in wanted else []
+        return sorted(chosen, key=lambda subject: zlib.crc32(subject.kernel.encode()))
+
+    def records(self, subject: Subject) -> list[Record]:
+        paths = (self.folder / stage / f"{name_of(subject)}.jsonl" for stage in ROUNDS)
+        return [record for path in paths if path.exists() for record in read_records(path)]
+
+    def compile(self, subject: Subject, stage: str) -> None:
+        path, count = self.folder / stage / name_of(subject), ROUNDS[stage][subject.source in HELD_OUT]
+        records = self.records(subject)
+        if path.exists() or not count or not (records or stage == "broad"):
+            return
+        kernel, engine = parse(subject.kernel), self.engine
+        torch.set_num_threads(1)
+        workload = Workload(kernel, HOT, engine)
+        # Every round times the default again, to put its times on the scale of the first.
+        first = records[0].schedule if records else space_of(kernel, engine.machine).default
+        tried, batch, limit = (
+            [record.schedule for record in records[1:] if record.schedule != first],
+            [],
+            math.inf,
+        )
+        proposals = itertools.chain([first], self._proposals(kernel, subject, stage, records))
+        for schedule in itertools.islice(proposals, 50 * count):
+            if schedule in tried:
+                continue
+            tried.append(schedule)
+            compiled = Compiled.of(kernel, schedule, engine)
+            loaded = compiled.load(kernel, engine)
+            loaded_at = time.thread_time()
+            workload.sample(loaded)
+            seconds = time.thread_time() - loaded_at
+            limit = limit if batch else max(HOPELESS_SECONDS, HOPELESS_RATIO * seconds)
+            if seconds <= limit:
+                if not workload.is_right(loaded):
+                    raise Rejected(f"wrong output under {schedule}")
+                batch.append(compiled)
+            if len(batch) > count:
+                break
+        replace_file(path, pickle.dumps(batch))
+
+    def _proposals(
+        self, kernel: Kernel, subject: Subject, stage: str, records: list[Record]
+    ) -> Iterator[Schedule]:
+        machines = [self.engine.target.machine(threads) for threads in THREADS]
+        space, seed = (
+            space_of(kernel, machines[0]),
+            zlib.crc32(f"{self.seed} {stage} {subject.kernel}".encode()),
+        )
+        candidates, rng = Candidates(space, machines[0], seed), random.Random(seed)
+        if stage == "predicted":
+            ranked = [load_model().rank(kernel, machine, subject.cache) for machine in machines]
+            # The first few are much alike, so later ones are taken further and further apart.
+            for place in (0, 6):
+                yield from (schedules[place] for schedules in ranked if place < len(schedules))
+        if records:
+            fastest = sorted(records, key=lambda record: record.seconds)
+            by_machine = [
+                [x.schedule for x in fastest if x.machine.threads == threads] for threads in THREADS
+            ]
+            parents = [schedule for schedules in by_machine for schedule in (*schedules[:1], *schedules[:3])]
+        else:
+            parents = [space_of(kernel, machine).default for machine in machines]
+            yield from parents
+        while True:
+            if not records and rng.random() < UNIFORM_SHARE:
+                yield space.sample(rng)
+            else:
+                changes = rng.choice((1.5, 2.5, 4) if records else (1.5, 3, 5))
+                yield from candidates.legal(
+                    candidates.mutated(candidates.rows([rng.choice(parents)]), 1, changes)
+                )
+
+    def time(self, subject: Subject, stage: str) -> None:
+        path = self.folder / stage / name_of(subject)
+        if not path.exists() or path.with_suffix(".jsonl").exists():
+            return
+        kernel, batch = parse(subject.kernel), pickle.loads(path.read_bytes())
+        workload, loaded = (
+            Workload(kernel, subject.cache, self.engine),
+            [x.load(kernel, self.engine) for x in batch],
+        )
+        earlier, records = self.records(subject), []
+        for threads in THREADS:
+            machine, times = (
+                self.engine.target.machine(threads),
+                time_all(workload, loaded, self.engine, threads),
+            )
+            anchor = next((record for record in earlier if record.machine == machine), None)
+            scale = anchor.seconds / times[0] if anchor else 1
+            records += [
+                Record(
+                    subject.kernel,
+                    x.schedule,
+                    machine,
+                    hardware_name(),
+                    float(f"{seconds * scale:.4g}"),
+                    subject.cache,
+                    subject.source,
+                )
+                for x, seconds in zip(batch, times, strict=True)
+            ][bool(anchor) :]
+        write_records(path.with_suffix(".jsonl"), records)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("stages", nargs="*", help="any of compile, time and store; all unless some are named")
+    parser.add_argument("--rounds", nargs="+", choices=ROUNDS, default=list(ROUNDS))
+    parser.add_argument(
+        "--sources", nargs="+", default=[], help="models and families; all unless some are named"
+    )
+    parser.add_argument(
+        "--seconds", type=float, default=math.inf, help="start no more kernels after this long"
+    )
+    parser.add_argument("--seed", type=int, default=0, help="another gives other programs and schedules")
+    parser.add_argument("--folder", type=Path, default=Path("build/corpus"))
+    settings = parser.parse_args()
+    stages, deadline = settings.stages or ("compile", "time", "store"), time.monotonic() + settings.seconds
+    collection = Collection(settings.folder / str(settings.seed), settings.seed)
+    subjects = collection.subjects(settings.sources)
+    steps = [step for step in (collection.compile, collection.time) if step.__name__ in stages]
+    for stage, step, subject in itertools.product(settings.rounds, steps, subjects):
+        if time.monotonic() > deadline:
+            break
+        try:
+            step(subject, stage)
+        except (Busy, Rejected) as reason:
+            print(f"left out {name_of(subject)}: {reason}", flush=True)
+    records = [record for subject in subjects for record in collection.records(subject)]
+    print(f"{len(records)} records of {len({record.kernel for record in records})} kernels")
+    if "store" in stages:
+        name = "-".join([re.sub(r"\W+", "-", hardware_name()), *settings.sources, str(settings.seed)])
+        write_records(TRAINED / f"{name}.jsonl.xz", records)
+
+
+if __name__ == "__main__":
+    main()

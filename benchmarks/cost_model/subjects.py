@@ -1,0 +1,76 @@
+"""The kernels that the corpus times, as this machine's compiler makes them."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from models import MODELS
+from programs import FAMILIES, Program, generate
+
+from tilewright.capture.lower import lower
+from tilewright.capture.trace import trace
+from tilewright.costmodel.records import CacheState, cache_states
+from tilewright.ir.printer import to_text
+from tilewright.options import parse_options
+from tilewright.passes.canonical import Instance
+from tilewright.passes.measures import bytes_moved, operations
+from tilewright.pipeline import optimise_program
+from tilewright.targets import engine_for
+
+# No kernel of these models and families is trained on before the model is tested on them.
+HELD_OUT = ("minilm", "t5_small", "whisper_tiny", "resnet18", "mobilenet_v2", "convolution_1d", "einsum")
+HELD_OUT_EACH, HELD_OUT_WORK = 7, range(800_000, 160_000_000)  # kernels that can be timed hundreds of times
+LEAST_WORK = 30_000  # operations and bytes; a smaller kernel takes a microsecond under any schedule
+MOST_OPERATIONS = 1e9
+MOST_BYTES = 32 << 20
+
+
+@dataclass(frozen=True)
+class Subject:
+    kernel: str
+    cache: CacheState
+    source: str
+    work: int
+
+
+SOURCES = [function.__name__ for function in (*FAMILIES, *MODELS)]
+
+
+def subjects_of(source: str, seed: int) -> list[Subject]:
+    makers = {model.__name__: model for model in MODELS}
+    makers |= {family.__name__: partial(generate, family, seed) for family in FAMILIES}
+    found = {x.kernel: x for program in makers[source]() for x in _subjects(program, source)}
+    return list(found.values())
+
+
+def _subjects(program: Program, source: str) -> Iterator[Subject]:
+    for instances in _graphs(program):
+        for kernel, cache in cache_states(instances).items():
+            work, size = operations(kernel), bytes_moved(kernel)
+            if work + size < LEAST_WORK or work > MOST_OPERATIONS or size > MOST_BYTES:
+                continue
+            cache = dataclasses.replace(cache, graph_bytes=max(cache.graph_bytes, program.graph_bytes))
+            yield Subject(to_text(kernel), cache, source, work + size)
+
+
+def _graphs(program: Program) -> list[list[Instance]]:
+    """Optimises the program without generating code, and runs it in eager."""
+    graphs, options = [], parse_options({"library": False, **program.options})
+    engine = engine_for(torch.device("cpu"), None)
+
+    def optimise(graph: torch.fx.GraphModule, static_inputs: Mapping[int, str]) -> Any:
+        optimised = optimise_program(lower(graph, strict=False).program, engine, options, static_inputs)
+        graphs.append([step for step in optimised.steps if isinstance(step, Instance)])
+        return lambda inputs: graph(*inputs)
+
+    torch._dynamo.reset()
+    with torch.no_grad():
+        torch.compile(program, backend=lambda module, inputs: trace(module, inputs, optimise))(
+            *program.inputs
+        )
+    return graphs

@@ -1,0 +1,105 @@
+"""`tilewright train`."""
+
+from __future__ import annotations
+
+from contextlib import closing
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from tilewright.cli.db import StorageOption
+from tilewright.cli.habits import JsonFlag, Result, WrongUse, guarded, stage
+
+if TYPE_CHECKING:
+    from tilewright.costmodel.records import Record
+
+LOCAL_WEIGHT = (
+    4  # of the database's trials against the corpus, since they are of your own kernels and machines
+)
+
+
+@guarded
+def command(
+    paths: Annotated[
+        list[Path] | None,
+        typer.Argument(
+            metavar="[RECORDS]...",
+            show_default=False,
+            help="More files of records, or folders of them; or one folder of GPU timings in CSV.",
+        ),
+    ] = None,
+    out: Annotated[
+        Path | None,
+        typer.Option(
+            "--out", "-o", metavar="FILE", help="[default: the file in the cache that predictions use]"
+        ),
+    ] = None,
+    storage: StorageOption = None,
+    corpus: Annotated[bool, typer.Option(help="Include the records that ship in the package.")] = True,
+    database: Annotated[bool, typer.Option(help="Include the trials in the tuning database.")] = True,
+    as_json: JsonFlag = False,
+) -> Result:
+    """Train the cost model on its corpus and your own timings. tune="predict" then uses the result.
+
+    \b
+    Examples:
+      tilewright train
+      tilewright train gpu-data/
+      tilewright train trials.jsonl more-records/ --no-corpus --no-database -o model.npz
+    """
+    from tilewright.cache import cache_folder
+    from tilewright.costmodel import gpu, gpu_training
+    from tilewright.costmodel.training import examples_of, read_corpus, train
+
+    if out and out.is_dir():
+        raise WrongUse(f"{out} is a folder; -o takes the name of a file")
+    if paths and any(map(gpu_training.holds_gpu_data, paths)):
+        if len(paths) > 1:
+            raise WrongUse(
+                "a folder of GPU timings trains a model of its own, so it must be the only argument"
+            )
+        out = out or cache_folder() / gpu.SHIPPED.name
+        with stage("Training the GPU's model"):
+            report = gpu_training.train(paths[0], out)
+        return Result({"version": 1, "model": str(out), "report": report}, report, f"Wrote {out}.")
+
+    out = out or cache_folder() / "cost-model.npz"
+    with stage("Reading records"):
+        local = examples_of(_trials(storage), LOCAL_WEIGHT) if database else []
+        given = [record for path in paths or () for record in _records(path)]
+        examples = local + examples_of(given + (read_corpus() if corpus else []))
+    with stage("Training"):
+        train(examples, threads=0).save(out)
+    records, from_database = (sum(len(example.errors) for example in part) for part in (examples, local))
+    size = out.stat().st_size
+    return Result(
+        {"version": 1, "model": str(out), "bytes": size, "records": records, "from_database": from_database},
+        f"Trained on {records:,} records, {from_database:,} of them from the database.",
+        f"Wrote {out} ({size // 1000} kB).",
+    )
+
+
+def _records(path: Path) -> list[Record]:
+    from tilewright.costmodel.records import SUFFIXES, read_records, record_files
+
+    files = record_files(path) if path.is_dir() else [path]
+    if not files:
+        raise ValueError(f"{path} has no files of records ({', '.join(SUFFIXES)})")
+    return [record for file in files for record in read_records(file)]
+
+
+def _trials(storage: str | None) -> list[Record]:
+    """Those of an older emitter timed other code."""
+    from tilewright.autotune.database import Database
+    from tilewright.autotune.exchange import to_row
+    from tilewright.costmodel.records import Record
+    from tilewright.measure.location import default_storage
+    from tilewright.measure.platforms import is_current
+
+    with closing(Database(storage or default_storage())) as database:
+        if storage and database.storage.is_missing:
+            raise ValueError(f"there is no database at {database.storage.name}")
+        return [
+            Record.from_json(to_row(x)) for x in database.entries() if is_current(x.study.platform.emitter)
+        ]
