@@ -67,7 +67,7 @@ def test_the_default_cpu_path_loads_no_tuner_parser_or_triton():
 def test_help_loads_nothing_heavy():
     loaded = modules_loaded_by("from tilewright.cli import main\nassert main(['compile', '--help']) == 0")
     assert "typer" in loaded
-    assert loaded.isdisjoint({"torch", "numpy", "rich", "llvmlite", "optuna", "tilewright.ir"})
+    assert loaded.isdisjoint({"torch", "numpy", "rich", "pydantic", "llvmlite", "optuna", "tilewright.ir"})
 
 
 def test_a_bundle_runs_in_a_new_process_without_the_compiler(tmp_path):

@@ -42,6 +42,14 @@ class Step:
     seconds: float | None = None
     least_seconds: float | None = None
 
+    @property
+    def module(self) -> str:
+        """The end of the path of the last module that it computes."""
+        path = next((origin.module for origin in reversed(self.origins) if origin.module), "")
+        while len(path) > 34 and "." in path:
+            path = path.partition(".")[2]
+        return path
+
 
 @dataclass(frozen=True)
 class Group:
@@ -59,6 +67,7 @@ class Group:
         return {
             "name": self.name,
             "kind": first.kind,
+            "module": first.module,
             "calls": len(self.steps),
             "ops": list(dict.fromkeys(origin.op for origin in first.origins)),
             "flops": first.flops,
@@ -138,7 +147,8 @@ class Profile:
         """Of the whole model, if nothing in between had to be stored."""
         ends = (x for x in (*self._given, *tensors_in(self.plan.outputs)) if isinstance(x, Tensor))
         moved = sum(map(size_in_bytes, ends)) + sum(step.weight_bytes for step in self.steps)
-        return self.peaks and self.peaks.least_seconds(sum(step.flops for step in self.steps), moved)
+        flops = sum(step.flops for step in self.steps)
+        return self.peaks.least_seconds(flops, moved) if self.peaks else None
 
     def groups(self) -> list[Group]:
         """The longest first, or else in running order."""

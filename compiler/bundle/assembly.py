@@ -25,6 +25,7 @@ from tilewright.explaining import layer_report
 from tilewright.formats.choice import Sample
 from tilewright.formats.packer import dequantised
 from tilewright.ir.expr import Tensor
+from tilewright.ir.index import hint
 from tilewright.ir.program import Call, Opaque, View, leaves
 from tilewright.options import Options
 from tilewright.passes.packing import Packing
@@ -47,7 +48,7 @@ class Assembly:
     ) -> None:
         self.traced, self.options, self.is_causal = traced, options, is_causal
         self.all_ranges = all_ranges
-        manifest = {
+        manifest: dict[str, Any] = {
             "tilewright": importlib.metadata.version("tilewright"),
             "name": name,
             "inputs": INPUTS if is_causal else str(traced.signature),
@@ -76,10 +77,8 @@ class Assembly:
             self.contents.files |= write_graph(graph, plan.schedules, f"ir/{folder}/{number}")
             if native:
                 keys = _other_keys(ranges) if self.all_ranges else ()
-                plans = {key: plan_range(graph, key, engine, options) for key in keys}
-                entry["plans"] = [
-                    [key, native.add_plan(x)] for key, x in {ranges.first: plan, **plans}.items()
-                ]
+                plans = {ranges.first: plan} | {key: plan_range(graph, key, engine, options) for key in keys}
+                entry["plans"] = list(zip(plans, native.add_plans(list(plans.values())), strict=True))
             else:
                 self.contents.files[f"code/{folder}/{number}.py"] = _triton_source(plan, engine).encode()
             build["graphs"].append(entry)
@@ -119,8 +118,12 @@ class Assembly:
         if not isinstance(value, torch.Tensor):
             return encode_constant(value)
         tensor = _laid_out(value, declared).detach()
-        order = sorted(range(tensor.dim()), key=lambda dim: -tensor.stride(dim))
-        span = tensor.as_strided((declared.span,), (1,)) if isinstance(declared, Tensor) else tensor.view(-1)
+        order = sorted(range(tensor.dim()), key=lambda dim: -tensor.stride()[dim])
+        span = (
+            tensor.as_strided((hint(declared.span),), (1,))
+            if isinstance(declared, Tensor)
+            else tensor.view(-1)
+        )
         memory = tensor.permute(order) if span.numel() == tensor.numel() else span
         is_borrowed = any(value is x for x in self.traced.constants)
         return {

@@ -119,7 +119,7 @@ def full_name(target: str) -> str:
 
 def _trace(model: Model, strict: bool) -> tuple[Model, Traced, list[str]]:
     """What we added to the model ourselves, a KV cache or dynamic sizes, is dropped if it can't be traced."""
-    notes = []
+    notes: list[str] = []
     if model.step:
         try:
             traced = trace_model(model.step, strict)

@@ -23,7 +23,9 @@ def conditions_of(shapes: ShapeEnv, sizes: Sizes) -> tuple[Condition, ...]:
         try:
             conditions += _clauses(expr, sizes)
         except DeclinedError:  # it is known to hold only for the example
-            conditions += [((sizes.index(x) - int(shapes.size_hint(x)), "=="),) for x in expr.free_symbols]
+            conditions += [
+                ((sizes.index(x) - int(shapes.size_hint(x) or 0), "=="),) for x in expr.free_symbols
+            ]
     return tuple(dict.fromkeys(conditions))
 
 

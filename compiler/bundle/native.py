@@ -66,9 +66,13 @@ class NativeWriter:
         self.files[f"{self.folder}/{number}.o"] = compiled.code
         return number
 
-    def add_plan(self, plan: Plan) -> str:
-        """Returns the name of its file."""
+    def add_plans(self, plans: Sequence[Plan]) -> list[str]:
+        """Returns the names of their files."""
+        if self.engine.runs_here:  # it compiles in parallel
+            self.engine.load_ahead(part.program for plan in plans for x in plan.launches for part in x.parts)
+        return list(map(self._add_plan, plans))
 
+    def _add_plan(self, plan: Plan) -> str:
         def strip(item: Any) -> Any:
             """Only what the runtime reads. A program is named after its object."""
             if isinstance(item, TileProgram):
@@ -149,7 +153,8 @@ def _encode(root: Any, strip: Callable[[Any], Any]) -> str:
             maker = f"{type(item).__module__}:{type(item).__name__}"
             parts = [getattr(item, field.name) for field in dataclasses.fields(item)]
         else:
-            maker = {tuple: "tuple", frozenset: "frozenset"}[type(item)]
+            maker = type(item).__name__
+            assert maker in _MAKERS, f"a plan can't hold a {maker}"
         return [makers.setdefault(maker, len(makers)), *map(number_of, parts)]
 
     def number_of(item: Any) -> int:

@@ -43,7 +43,7 @@ def standalone_module(
     lines = ["@functools.cache", "def constants(device):"]
     lines += [f"    weight = read_weights(Path(__file__).with_name({weights!r}), device)"] * has_weights
     lines += ["    return [", *(f"        {_constant(x)}," for x in constants), "    ]"]
-    helpers = (view, laid_out, expect, *[read_weights] * has_weights)
+    helpers: Any = (view, laid_out, expect, *[read_weights] * has_weights)
     blocks = [
         '"""Written by Tilewright. Call `forward` with tensors on the GPU."""\n\n'
         "import functools\nimport json\nimport math\nimport operator\nfrom pathlib import Path\n\n"

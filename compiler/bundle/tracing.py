@@ -89,7 +89,7 @@ def is_output(value: Any) -> bool:
 
 
 def _result_of(exported: ExportedProgram) -> Structure:
-    pairs = zip(exported.graph_signature.output_specs, exported.graph.output_node().args[0], strict=True)  # type: ignore[arg-type]
+    pairs = zip(exported.graph_signature.output_specs, exported.graph.output_node().args[0], strict=True)
     outputs = [x for spec, x in pairs if spec.kind is OutputKind.USER_OUTPUT]
     examples = [x.meta.get("val") if isinstance(x, fx.Node) else x for x in outputs]
     return flatten(pytree.tree_unflatten(examples, exported.call_spec.out_spec), is_output, "the result")[0]
@@ -230,7 +230,8 @@ def _symbolic_inputs(
     model: Model, exported: ExportedProgram, mode: FakeTensorMode
 ) -> tuple[dict[str, torch.SymInt], dict[str, Structure], dict[str, Any]]:
     """The symbols, the parameters and the inputs. Sizes of one name are one symbol, under export's own guards."""
-    shapes, symbols = mode.shape_env, {}
+    shapes = mode.shape_env
+    symbols: dict[str, Any] = {}
     assert shapes
 
     def symbol(name: str, traced: Any) -> Any:
@@ -287,7 +288,7 @@ def _plain_graph(exported: ExportedProgram) -> tuple[fx.GraphModule, dict[str, t
     tied: dict[Any, fx.Node] = {}
     for spec, node in pairs:
         if spec.kind is not InputKind.USER_INPUT:
-            if not is_tensor(weight := stored.get(spec.target)):
+            if not isinstance(weight := stored.get(spec.target), torch.Tensor):
                 raise ModelError(
                     f"the graph takes {node.name}, a {spec.kind.name.lower()}, which a bundle can't hold"
                 )

@@ -8,7 +8,6 @@ import re
 import signal
 import sys
 from collections.abc import Sequence
-from typing import Annotated
 
 import typer
 
@@ -20,19 +19,7 @@ COMMANDS = ("compile", "run", "bench", "explain", "sweep", "db", "train", "docto
 _FLAG_OR_MODEL = re.compile(r"^-.|\.(pt2|tile|tw|py(:\w+)?)$", re.IGNORECASE)
 
 
-def _print_version(wanted: bool) -> None:
-    if wanted:
-        from importlib.metadata import version
-
-        typer.echo(f"tilewright {version('tilewright')}")
-        raise typer.Exit
-
-
-def _tilewright(
-    version: Annotated[
-        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
-    ] = False,
-) -> None:
+def _tilewright() -> None:
     """Compile PyTorch models into fast bundles, and see why they are fast.
 
     \b
@@ -42,7 +29,7 @@ def _tilewright(
       tilewright bench model.py
       tilewright explain model.py --html report.html
 
-    The exit code is 0, 1 after a failure, or 2 for wrong use.
+    The exit code is 0, 1 after a failure, or 2 for wrong use. --version prints the version.
     """
 
 
@@ -81,6 +68,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if arguments is None:
         arguments = sys.argv[1:]
         signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that a half-written file is removed
+    # As an option it would make typer import pydantic on the way to any command's help, and double its time.
+    if list(arguments) == ["--version"]:
+        from importlib.metadata import version
+
+        typer.echo(f"tilewright {version('tilewright')}")
+        return 0
     try:
         application()(args=_with_optional_values(arguments), prog_name="tilewright")
     except SystemExit as end:

@@ -113,7 +113,12 @@ def _shown(data: dict[str, Any]) -> list[Any]:
     total = sum(x["calls"] * x["seconds"] for x in data["kernels"])
     kernels = [
         (
-            *(x["name"][:48], x["calls"], duration(x["seconds"]), f"{x['calls'] * x['seconds'] / total:.0%}"),
+            *(
+                f"{x['name'][:32]} {x['module']}",
+                x["calls"],
+                duration(x["seconds"]),
+                f"{x['calls'] * x['seconds'] / total:.0%}",
+            ),
             *(scaled(x["flops_per_second"], "FLOP/s"), scaled(x["bytes_per_second"], "B/s")),
             f"{x['share_of_bound']:.0%}",
         )

@@ -3,11 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-import importlib.metadata
 import os
-import platform
 import shutil
-import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -36,6 +33,8 @@ def command(as_json: JsonFlag = False) -> Result:
       tilewright doctor
       tilewright doctor --json
     """
+    import platform
+
     versions = {"python": platform.python_version()} | {
         name: _version(name) for name in (*_REQUIRED, *_OPTIONAL)
     }
@@ -62,6 +61,8 @@ def command(as_json: JsonFlag = False) -> Result:
 
 
 def _version(name: str) -> str | None:
+    import importlib.metadata
+
     for distribution in (name, f"{name}-cpu", f"pytorch-{name}-rocm"):
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             return importlib.metadata.version(distribution)
@@ -106,6 +107,8 @@ def _gpus(advice: list[str]) -> list[dict[str, Any]]:
 
 
 def _cache(advice: list[str]) -> dict[str, Any]:
+    import tempfile
+
     from tilewright.cache import Cache, cache_folder
     from tilewright.measure.location import default_storage
 
@@ -134,6 +137,8 @@ def _cache(advice: list[str]) -> dict[str, Any]:
 
 
 def _self_test(_: list[str]) -> str:
+    import tempfile
+
     import tilewright
 
     with tempfile.TemporaryDirectory() as folder:

@@ -90,7 +90,8 @@ def _gather(bundle: Bundle, files: list[tuple[str | None, Path]]) -> dict[str, A
     """Tensors with no name go to the inputs that are left, in order."""
     from tilewright.cli.tensor_files import read_tensors
 
-    given, nameless = {}, []
+    given: dict[str, Any] = {}
+    nameless = []
     for label, path in files:
         tensors = read_tensors(path)
         if label and len(tensors) != 1:

@@ -19,9 +19,9 @@ class _Layer(DynamicLayer):
         super().__init__()
         self.stored, self.past = [keys, values], keys.shape[0] - length
 
-    def update(self, keys: torch.Tensor, values: torch.Tensor, *_: Any, **__: Any) -> Any:
-        positions = torch.arange(keys.shape[2], device=keys.device) + self.past
-        pairs = zip(self.stored, (keys, values), strict=True)
+    def update(self, key_states: torch.Tensor, value_states: torch.Tensor, *_: Any, **__: Any) -> Any:
+        positions = torch.arange(key_states.shape[2], device=key_states.device) + self.past
+        pairs = zip(self.stored, (key_states, value_states), strict=True)
         self.stored = [old.index_put((positions,), new.permute(2, 0, 1, 3)) for old, new in pairs]
         return tuple(stored.permute(1, 2, 0, 3) for stored in self.stored)
 

@@ -69,7 +69,8 @@ class Model:
         return dataclasses.replace(self, arguments=map_leaves(self.arguments, resize))
 
     def with_dims(self, dims: Mapping[str, Mapping[int, str]]) -> Model:
-        tensors, sizes = self.tensors, {}
+        tensors = self.tensors
+        sizes: dict[str, int] = {}
         for x, names in dims.items():
             if x not in tensors or not isinstance(names, Mapping):
                 raise OptionError(

@@ -67,7 +67,7 @@ def _as_program(parsed: Any) -> Program:
     if isinstance(parsed, Kernel):
         symbols = [node for node in parsed.nodes if isinstance(node, Symbol)]
         known = {size for tensor in parsed.reads for size in tensor.children()}
-        inputs = (*parsed.reads, *(symbol for symbol in symbols if symbol not in known))
+        inputs: Any = (*parsed.reads, *(symbol for symbol in symbols if symbol not in known))
         return Program(inputs, parsed.definitions, parsed.writes)
     if not isinstance(parsed, Program):
         raise VerificationError(

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import math
 import os
 import re
 import runpy
@@ -11,6 +12,7 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import llvmlite.binding as llvm
 import numpy as np
@@ -20,7 +22,7 @@ import torch
 import typer
 
 import tilewright
-from tilewright.bench import peaks, profile, race
+from tilewright.bench import page, peaks, profile, race
 from tilewright.cli import application, main
 from tilewright.cli.flags import Flags
 from tilewright.options import Options
@@ -331,10 +333,20 @@ def test_explain(run, quick_timings):
     assert "@triton.jit" in Path("model.html").read_text(encoding="utf-8")
     run("compile model.py --weights layer=int8")
     run("explain model.tw --html page.html")
-    page = Path("page.html").read_text(encoding="utf-8")
-    assert "&lt;b&gt;café" in page
-    assert "layer.weight" in page
-    assert not re.search(r"<script|src=|href=\"[^#]|url\(", page)
+    text = Path("page.html").read_text(encoding="utf-8")
+    assert "&lt;b&gt;café" in text
+    assert "layer.weight" in text
+    assert not re.search(r"<script|src=|href=\"[^#]|url\(", text)
+
+
+def test_the_page_draws_a_search(run, quick_timings, monkeypatch):
+    trials = [SimpleNamespace(seconds=seconds) for seconds in (4.0, math.inf, 2.0, 3.0)]
+    entries = [SimpleNamespace(study=SimpleNamespace(id="a"), trial=trial) for trial in trials]
+    monkeypatch.setattr(page, "trials_of", lambda *_: entries)
+    run("explain pairs.tile --html")
+    (curve,) = re.findall(r'<polyline points="([^"]*)" stroke="#', Path("pairs.html").read_text())
+    heights = [float(point.split(",")[1]) for point in curve.split()]
+    assert heights[0] == heights[4] > heights[5] == heights[-1]
 
 
 @pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium")
@@ -346,8 +358,8 @@ def test_the_page_in_a_browser(run, quick_timings):
         dots: [...document.querySelectorAll("#roofline circle")].filter(x => x.getBoundingClientRect().width).length,
         broken: [...document.querySelectorAll("a")].filter(x => !document.querySelector(x.getAttribute("href"))).length,
         overflow: document.documentElement.scrollWidth > innerWidth})</script>"""
-    page = Path("model.html").read_text(encoding="utf-8")
-    Path("probe.html").write_text(re.sub("<meta http-equiv.*>", "", page) + probe, encoding="utf-8")
+    text = Path("model.html").read_text(encoding="utf-8")
+    Path("probe.html").write_text(re.sub("<meta http-equiv.*>", "", text) + probe, encoding="utf-8")
     offline = ["--disable-background-networking", "--host-resolver-rules=MAP * ~NOTFOUND"]
     command = [
         "chromium",
