@@ -138,8 +138,8 @@ class _Checker:
             [[["+", x, -1], "!="] for x in ones]
         )
         self.check.unchecked.append(
-            f"the bundle refuses {' and '.join(f'{name} = 1' for name in ones)}, where the model does something"
-            " else than at other sizes. Compile it with that size fixed"
+            f"the bundle refuses {' and '.join(f'{name} = 1' for name in ones)}, where the graph does not give"
+            " the model's answer. Compile it with that size fixed"
         )
 
     def try_each_plan(self) -> None:

@@ -8,6 +8,7 @@ import re
 import signal
 import sys
 from collections.abc import Sequence
+from typing import Annotated, Any
 
 import typer
 
@@ -19,7 +20,19 @@ COMMANDS = ("compile", "run", "bench", "explain", "sweep", "db", "train", "docto
 _FLAG_OR_MODEL = re.compile(r"^-.|\.(pt2|tile|tw|py(:\w+)?)$", re.IGNORECASE)
 
 
-def _tilewright() -> None:
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        typer.echo(f"tilewright {version('tilewright')}")
+        raise typer.Exit
+
+
+def _tilewright(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
     """Compile PyTorch models into fast bundles, and see why they are fast.
 
     \b
@@ -29,7 +42,7 @@ def _tilewright() -> None:
       tilewright bench model.py
       tilewright explain model.py --html report.html
 
-    The exit code is 0, 1 after a failure, or 2 for wrong use. --version prints the version.
+    The exit code is 0, 1 after a failure, or 2 for wrong use.
     """
 
 
@@ -41,7 +54,6 @@ def application() -> typer.Typer:
         add_completion=False,
         rich_markup_mode=None,
         pretty_exceptions_enable=False,
-        context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
     )
     for name in COMMANDS:
         if not importlib.util.find_spec(f"tilewright.cli.{name}"):
@@ -68,14 +80,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if arguments is None:
         arguments = sys.argv[1:]
         signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that a half-written file is removed
-    # As an option it would make typer import pydantic on the way to any command's help, and double its time.
-    if list(arguments) == ["--version"]:
-        from importlib.metadata import version
-
-        typer.echo(f"tilewright {version('tilewright')}")
-        return 0
+    command: Any = typer.main.get_command(application())
+    words, rest = ["tilewright"], _with_optional_values(arguments)
+    # Passing through a group would make typer import pydantic, and double the time that help takes.
+    while rest and rest[0] in getattr(command, "commands", ()):
+        command = command.commands[rest[0]]
+        words.append(rest.pop(0))
     try:
-        application()(args=_with_optional_values(arguments), prog_name="tilewright")
+        command.main(rest, " ".join(words), help_option_names=["-h", "--help"], max_content_width=110)
     except SystemExit as end:
         return int(end.code or 0)
     return 0

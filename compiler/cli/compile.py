@@ -41,7 +41,10 @@ def command(
     ] = None,
     emit: Annotated[
         list[Emit] | None,
-        typer.Option(help="Write source instead of a bundle. With several, OUT is a folder."),
+        typer.Option(
+            metavar="KIND",
+            help="Write triton, llvm, asm or ir instead of a bundle. With several, OUT is a folder.",
+        ),
     ] = None,
     as_json: JsonFlag = False,
 ) -> Result:

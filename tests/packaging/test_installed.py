@@ -4,6 +4,7 @@ Each environment borrows this one's dependencies. The git install sees only what
 """
 
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -73,7 +74,7 @@ def test_the_main_job(source, wheel, tmp_path):
     subprocess.run(install, check=True)
 
     def run(*command):
-        environment = {"PATH": str(home / "bin"), "HOME": str(tmp_path)}
+        environment = os.environ | {"PATH": str(home / "bin")}
         return subprocess.check_output(command, cwd=tmp_path, env=environment, text=True)
 
     (tmp_path / "model.py").write_text(MODEL)
