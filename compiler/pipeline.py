@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ from tilewright.options import OptionError, Options
 from tilewright.passes.pipeline import Optimised, optimise
 from tilewright.passes.quantise import optimise_quantised
 from tilewright.passes.serial import with_serial_sums
+from tilewright.planning import cost_model, predicted_seconds
 from tilewright.runtime.engine import Engine
 
 
@@ -36,11 +38,22 @@ def optimise_program(
         raise OptionError("option 'batch_invariant' works only on CPU targets")
 
     def run_passes(program: Program) -> Optimised:
-        return optimise(with_serial_sums(program) if options.batch_invariant else program, machine, frozen)
+        if options.batch_invariant:
+            return optimise(with_serial_sums(program), machine, frozen)
+        # The model knows the times of a CPU's kernels on plain weights.
+        predict = None if machine.is_gpu or storages else partial(predicted_seconds, machine=machine)
+        return optimise(program, machine, frozen, predict)
 
     # How schedules are chosen does not change the kernels.
     settings = repr(dataclasses.replace(options, tune="predict", budget=1, cuda_graphs=False))
-    key = ("graph", engine.identity, settings, _precision_flags(), repr(list(storages.values())))
+    key = (
+        "graph",
+        engine.identity,
+        settings,
+        cost_model().digest,
+        _precision_flags(),
+        repr(list(storages.values())),
+    )
     return Cache().remember(
         (*key, *sorted(tensor.name for tensor in frozen), to_text(program, origins=True)),
         lambda: (

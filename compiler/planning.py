@@ -42,6 +42,10 @@ def predicted_schedule(
     return cost_model().best(kernel, machine, state)
 
 
+def predicted_seconds(kernel: Kernel, machine: Machine) -> float:
+    return float(cost_model().seconds(kernel, machine, [space_of(kernel, machine).default])[0])
+
+
 def plan_kernels(
     optimised: Optimised, engine: Engine, options: Options, given: Mapping[Kernel, Schedule] | None = None
 ) -> Plan:

@@ -7,6 +7,7 @@ has stored becomes the root of a kernel, which takes in its producers while that
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from functools import partial
 
 from tilewright.ir.expr import Load, Tensor
 from tilewright.ir.index import nonnegative
@@ -14,6 +15,7 @@ from tilewright.ir.program import Call, Definition, Kernel, Program
 from tilewright.passes.algebra import apply_algebra
 from tilewright.passes.blame import blaming
 from tilewright.passes.contraction import contraction_of
+from tilewright.passes.doubts import Judge, Predictor
 from tilewright.passes.machine import Machine
 from tilewright.passes.measures import reductions_in
 from tilewright.passes.policy import Policy
@@ -36,12 +38,18 @@ class _Growth:
     reasons: dict[Tensor, str] = field(default_factory=dict)
 
 
-def fuse(program: Program, machine: Machine, static: frozenset[Tensor] = frozenset()) -> Fused:
-    return _Fuser(program, machine, static).run()
+def fuse(
+    program: Program,
+    machine: Machine,
+    static: frozenset[Tensor] = frozenset(),
+    predict: Predictor | None = None,
+) -> Fused:
+    return _Fuser(program, machine, static, Judge(machine, static, predict)).run()
 
 
 class _Fuser:
-    def __init__(self, program: Program, machine: Machine, static: frozenset[Tensor]) -> None:
+    def __init__(self, program: Program, machine: Machine, static: frozenset[Tensor], judge: Judge) -> None:
+        self.judge = judge
         self.program, self.machine, self.static = program, machine, static
         self.policy = Policy(machine, profile(program), static)
         self.definitions = {s.tensor: s for s in program.steps if isinstance(s, Definition)}
@@ -83,18 +91,30 @@ class _Fuser:
         refused: set[Tensor] = set()
         while True:
             growth = self._grow(root, refused)
-            kernel = apply_algebra(growth.region.build(), self.machine)
+            kernel = self._build(growth)
             inner = [
                 d for d in growth.region.inlined.values() if any(map(contraction_of, reductions_in(d.value)))
             ]
-            if not inner or self.policy.passes_are_affordable(kernel):
+            if not inner:
                 break
-            refused.add(self._narrowest_form(inner[-1].tensor, growth.region))
+            product = self._narrowest_form(inner[-1].tensor, growth.region)
+            apart = partial(self._apart, root, refused, product)
+            if self.judge.keeps(kernel, apart, by_rules=self.policy.passes_are_affordable(kernel)):
+                break
+            refused.add(product)
         for tensor in growth.retired:
             self._retire(tensor, self.definitions[tensor])
         for tensor, reason in growth.reasons.items():
             self.reasons.setdefault(tensor, reason)
         return kernel
+
+    def _build(self, growth: _Growth) -> Kernel:
+        return apply_algebra(growth.region.build(), self.machine)
+
+    def _apart(self, root: Definition, refused: set[Tensor], product: Tensor) -> list[Kernel]:
+        """The kernels that there would be with the product in memory."""
+        growths = self._grow(self.definitions[product], set()), self._grow(root, refused | {product})
+        return list(map(self._build, growths))
 
     def _narrowest_form(self, product: Tensor, region: Region) -> Tensor:
         """A float32 product whose only user rounds it is stored after that."""

@@ -12,6 +12,7 @@ from tilewright.ir.program import Argument, Call, Kernel, Opaque, Program
 from tilewright.passes.axes import merge_axes
 from tilewright.passes.blame import blaming
 from tilewright.passes.canonical import Instance, canonicalise
+from tilewright.passes.doubts import Predictor
 from tilewright.passes.freeze import Freezer, static_tensors
 from tilewright.passes.fusion import fuse
 from tilewright.passes.gpu_axes import merge_sides
@@ -47,6 +48,7 @@ class _Graph:
     program: Program
     machine: Machine
     frozen: frozenset[Tensor]
+    predict: Predictor | None
     static: frozenset[Tensor] = frozenset()
     steps: list[Kernel | Call] = field(default_factory=list)
     prepare: list[Kernel] = field(default_factory=list)
@@ -71,7 +73,7 @@ def _isolate_scatters(graph: _Graph) -> None:
 
 
 def _fuse(graph: _Graph) -> None:
-    fused = fuse(graph.program, graph.machine, graph.static)
+    fused = fuse(graph.program, graph.machine, graph.static, graph.predict)
     graph.steps, graph.reasons = list(fused.steps), fused.reasons
 
 
@@ -150,8 +152,14 @@ def pass_names() -> list[str]:
     return [*(x.name for x in PASSES if x.disabled), "join_launches", *registered("pass")]
 
 
-def optimise(program: Program, machine: Machine, frozen: frozenset[Tensor] = frozenset()) -> Optimised:
-    graph = _Graph(program, machine, frozen)
+def optimise(
+    program: Program,
+    machine: Machine,
+    frozen: frozenset[Tensor] = frozenset(),
+    predict: Predictor | None = None,
+) -> Optimised:
+    """`predict` settles doubtful fusions. Without it, rules of thumb do."""
+    graph = _Graph(program, machine, frozen, predict)
     dump("capture", program)
     for step in PASSES:
         if step.disabled and step.name in steered.get().disabled:

@@ -1,0 +1,55 @@
+"""Lets predicted time settle a doubtful fusion: that of a contraction into another reduction.
+
+It saves a trip through memory, but ties the contraction's blocks to those of its user.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from tilewright.ir.expr import Tensor
+from tilewright.ir.index import Symbol
+from tilewright.ir.program import Kernel
+from tilewright.passes.axes import merge_axes
+from tilewright.passes.canonical import canonicalise
+from tilewright.passes.contraction import contraction_of
+from tilewright.passes.freeze import Freezer
+from tilewright.passes.layout import Layouts
+from tilewright.passes.machine import Machine
+from tilewright.passes.measures import reductions_in
+
+Predictor = Callable[[Kernel], float]  # the seconds of a nameless kernel
+
+# A prediction overrules the rules of thumb only by more than its own usual error.
+MARGIN = 1.25
+
+
+def is_doubtful(kernel: Kernel) -> bool:
+    """Attention is not, since apart it needs memory for all its scores. Nor is a kernel whose sizes may change."""
+    reductions = reductions_in(*kernel.roots)
+    nested = reductions_in(*(arg for reduction in reductions for arg in reduction.args))
+    is_attention = any(r.kind == "expsum" and contraction_of(r) for r in reductions)
+    is_symbolic = any(isinstance(node, Symbol) for node in kernel.nodes)
+    return any(map(contraction_of, nested)) and not is_attention and not is_symbolic
+
+
+class Judge:
+    def __init__(self, machine: Machine, static: frozenset[Tensor], predict: Predictor | None) -> None:
+        self._machine, self._static, self._predict = machine, static, predict
+        self._verdicts: dict[Kernel, bool] = {}
+
+    def keeps(self, fused: Kernel, apart: Callable[[], Sequence[Kernel]], by_rules: bool) -> bool:
+        """Whether to keep the fused kernel. Repeated layers are judged once."""
+        if not (self._predict and is_doubtful(fused)):
+            return by_rules
+        if (nameless := self._nameless(fused)) not in self._verdicts:
+            gain = sum(self._predict(self._nameless(kernel)) for kernel in apart()) / self._predict(nameless)
+            self._verdicts[nameless] = gain > (1 / MARGIN if by_rules else MARGIN)
+        return self._verdicts[nameless]
+
+    def _nameless(self, kernel: Kernel) -> Kernel:
+        """As the later passes would leave it, if its operands had eager's layout."""
+        freezer = Freezer(self._static, self._machine)
+        flat = Layouts({}, self._static).flatten(kernel)
+        merged = merge_axes(flat, frozenset(filter(freezer.is_static, flat.reads)))
+        return canonicalise(freezer.freeze(merged)).kernel
