@@ -108,7 +108,7 @@ def update_page(page: Path, results: dict[str, Any]) -> None:
     text = page.read_text(encoding="utf-8")
     for name, result in results.items():
         place = rf"(?s)(?<=<!-- table {name} -->\n).*?(?=<!-- end -->)"
-        text = re.sub(place, f"\n{tables(name, result)}\n".replace("\\", r"\\"), text)
+        text = re.sub(place, f"\n{tables(name, result)}\n".replace("\\", r"\\"), text, count=1)
     write_file(page, text)
     if "race" in results:
         standings.plot(results["race"]["rows"], page.with_name("race.png"))

@@ -19,6 +19,7 @@ import compile_cost
 import inference
 import lanes
 import llama_cpp
+import low_precision
 import racing
 import results
 import serving
@@ -37,6 +38,7 @@ BENCHMARKS: dict[str, Benchmark] = {
         *RACE,
         *(inference.matmul, inference.shapes, inference.generate),
         *(attention.attention, attention.attention_memory, attention.decoding),
+        *(low_precision.gemv, low_precision.batches, low_precision.quality, low_precision.quantised_generate),
         *(compile_cost.scaling, training.finetune, serving.threads),
     )
 }

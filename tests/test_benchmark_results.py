@@ -39,3 +39,11 @@ def test_workloads_add_up_in_one_file_and_losses_show(results, tmp_path):
 
     results.save(path, MACHINE | {"cpu": "other"}, "race", raced("third", eager=1), keep_rows=True)
     assert len(results.load(path)["benchmarks"]["race"]["rows"]) == 1
+
+
+def test_a_page_keeps_all_but_the_table(results, tmp_path):
+    page = tmp_path / "page.md"
+    page.write_text("<!-- table a -->\n<!-- end -->\nkept\n<!-- table b -->\nold\n<!-- end -->\n")
+    results.update_page(page, {"a": {"rows": [{"x": 1}]}})
+    assert page.read_text().count("| x |") == 1
+    assert page.read_text().endswith("kept\n<!-- table b -->\nold\n<!-- end -->\n")
