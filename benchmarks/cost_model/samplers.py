@@ -112,7 +112,7 @@ def print_table(curves: dict[str, np.ndarray], budget: int) -> None:
         trials = 1 + (scores * NEAR < 1).sum(axis=1)
         median = f"{np.median(trials):g}" if np.median(trials) <= budget else f"over {budget}"
         means = " | ".join(f"{scores[:, mark - 1].mean():.3f}" for mark in marks)
-        print(f"| {SAMPLERS[sampler]} | {median} | {np.mean(trials <= budget):.0%} | {means} |")
+        print(f"| {SAMPLERS[sampler]} | {median} | {np.mean(trials <= budget):.0%} | {means} |", flush=True)
 
 
 def plot(curves: dict[str, np.ndarray], path: Path) -> None:
@@ -152,12 +152,13 @@ def main() -> None:
         ):
             for sampler in SAMPLERS:
                 runs[sampler].append(recorded.replay(sampler, seed, settings.budget))
-    if not runs:
-        parser.error(f"found no space of {LEAST_ROWS} rows in {settings.recorded}")
-    curves = {sampler: np.array(scores) for sampler, scores in runs.items()}
-    print_table(curves, settings.budget)
-    if settings.plot:
-        plot(curves, settings.plot)
+        if not runs:
+            parser.error(f"found no space of {LEAST_ROWS} rows in {settings.recorded}")
+        # A seed takes minutes, so the results so far are shown after each.
+        curves = {sampler: np.array(scores) for sampler, scores in runs.items()}
+        print_table(curves, settings.budget)
+        if settings.plot:
+            plot(curves, settings.plot)
 
 
 if __name__ == "__main__":
