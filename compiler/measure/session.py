@@ -86,7 +86,7 @@ class GraphSearch:
         patience, tasks = Patience(deadline), []
         for subject in subjects_of(self._optimised, self._engine.machine):
             if time.monotonic() > deadline:
-                return
+                break
             study = subject.study(self._engine, self._options.library, self._session.sampler)
             trials = self._trials(subject, study, patience, deadline)
             tasks.append(Task((subject.kernel, study), subject.weight, subject.seconds, trials))
@@ -94,7 +94,9 @@ class GraphSearch:
         for (kernel, study), trial, cost in take_turns(tasks, deadline):
             self._record(kernel, study, trial, cost)
         patience.insist_on_calm()
-        if self._journal and (self.winners or self._journal.costs(self.id)):
+        if not (self.winners or (self._journal and self._journal.costs(self.id))):
+            raise Stop("no kernel was timed within the budget")
+        if self._journal:
             platform = platform_of(self._engine)
             self._journal.add(runs=[Run(self.id, platform.hardware, platform.emitter, self._options.budget)])
 

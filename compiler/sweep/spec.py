@@ -51,7 +51,7 @@ class Point:
     @property
     def settings(self) -> dict[str, Any]:
         own = {"dtype": self.dtype, "sampler": self.sampler, "threads": self.threads, "trials": self.trials}
-        return {**self.shape, **own, "dynamic": self.dynamic, **self.options}
+        return {**self.shape, **own, "dynamic": self.dynamic or None, **self.options}
 
 
 def read_spec(path: Path) -> list[Point]:

@@ -155,7 +155,7 @@ def test_a_search_that_timed_nothing_is_not_remembered(trouble, made_up, databas
     with monkeypatch.context() as patch:
         patch.setattr(made_up, "seconds", refuse)
         assert search_linear() == compile_linear()
-    assert ("too busy" in caplog.text) == (trouble is Busy)
+    assert ("too busy" if trouble is Busy else "no kernel was timed") in caplog.text
     assert not stored(database)
     search_linear()
     assert stored(database)
