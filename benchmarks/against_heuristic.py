@@ -32,7 +32,7 @@ def compiled(
     run: Callable[[Any], Any], model: Any, choose: Callable[..., Any], freeze: bool
 ) -> Callable[[], Any]:
     """In an empty cache, which has no winners and no local model."""
-    ours = partial(run, Compiled(model, freeze=freeze, **GENERATED_ONLY))
+    ours = partial(run, Compiled(model, freeze=freeze, **GENERATED_ONLY).run)
     with (
         tempfile.TemporaryDirectory() as folder,
         mock.patch.dict(os.environ, TILEWRIGHT_CACHE_DIR=folder),

@@ -5,7 +5,6 @@ from __future__ import annotations
 import hashlib
 import itertools
 import logging
-import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
@@ -34,11 +33,13 @@ SHIPPED = TRAINED / "cpu.npz"
 
 LEAST_WORK = 300_000  # operations and bytes. A smaller kernel takes a few microseconds under any schedule.
 # For each generation of the search over predictions: its parents, their children, and the changes in each child.
-GENERATIONS = ((1, 300, 4.0), (12, 200, 2.5), (8, 160, 2.0), (4, 120, 1.5))
-RANKED, RANKED_ON_GPU, FINALISTS = 256, 48, 48
+GENERATIONS = ((1, 200, 2.5), (8, 120, 2.0), (4, 80, 1.5))
+RANKED, RANKED_ON_GPU = 256, 48
 OTHER_SIZES = (0.37, 2.3)  # times a symbol's hint
 # How much faster than the default a schedule must be predicted to be, to replace it.
-MARGIN, MARGIN_ON_NEW_MACHINE = 1.02, 1.15
+MARGIN, MARGIN_ON_NEW_MACHINE = 1.015, 1.15
+# The best of hundreds of predictions is too hopeful, and more so for each choice that differs from the default.
+DOUBT_PER_CHANGE = 0.007
 
 log = logging.getLogger("tilewright")
 
@@ -95,15 +96,13 @@ class Model:
         space = space_of(kernel, machine)
         if operations(kernel) + bytes_moved(kernel) < LEAST_WORK or not self._understands(space, machine):
             return space.default
-        ranked = self._ranked(kernel, machine, cache)
-        if not (others := _at_other_sizes(kernel)):
-            return next(ranked)
-        # The schedule will serve a whole range of sizes.
-        finalists = [space.default, *itertools.islice(ranked, FINALISTS)]
-        costs = np.mean(
-            [np.log(self.seconds(x, machine, finalists, cache)) for x in (kernel, *others)], axis=0
-        )
-        return finalists[costs.argmin()] if costs[0] - costs.min() > self._margin(machine) else space.default
+        better = itertools.takewhile(lambda x: x != space.default, self._ranked(kernel, machine, cache))
+        finalists = [*better, space.default]
+        # The schedule will serve a whole range of sizes, so it must not lose at the others.
+        for other in _at_other_sizes(kernel) if len(finalists) > 1 else ():
+            seconds = self.seconds(other, machine, finalists, cache)
+            finalists = list(itertools.compress(finalists, seconds <= seconds[-1]))
+        return finalists[0]
 
     def refitted(self, records: Sequence[Record]) -> Model:
         """This model, whose `seconds` for a kernel follow that kernel's timings."""
@@ -119,9 +118,6 @@ class Model:
     def _has_met(self, machine: Machine) -> bool:
         return all(self.ranking.has_seen(*pair) for pair in machine_features(machine).items())
 
-    def _margin(self, machine: Machine) -> float:
-        return math.log(MARGIN if self._has_met(machine) else MARGIN_ON_NEW_MACHINE)
-
     def _understands(self, space: Space, machine: Machine) -> bool:
         """Of a knob that it has never seen it knows nothing. What `grouped` does depends on the instruction set."""
         knobs = space.choices.keys() - map(block_key, space.axes)
@@ -133,12 +129,19 @@ class Model:
         space = space_of(kernel, machine)
         candidates = Candidates(space, machine)
         rows = default = candidates.rows([space.default])
-        costs = np.array([-self._margin(machine)])
+        costs = -np.log([MARGIN if self._has_met(machine) else MARGIN_ON_NEW_MACHINE])
         for parents, children, changes in GENERATIONS:
             new = candidates.unseen(candidates.mutated(rows[:parents], children, changes))
             choices = candidates.columns(np.vstack([default, new]))
-            logarithms = self._logarithms(Description(analysis_of(kernel, machine, cache), choices))
-            rows, costs = np.vstack([rows, new]), np.append(costs, logarithms[1:] - logarithms[0])
+            description = Description(analysis_of(kernel, machine, cache), choices)
+            learnt, analytic = (
+                x[1:] - x[0] for x in (self._logarithms(description), np.log(description.seconds))
+            )
+            # A gain that only the trees see counts for half.
+            cost = np.maximum(learnt, (learnt + analytic) / 2) + DOUBT_PER_CHANGE * (new != default).sum(
+                axis=1
+            )
+            rows, costs = np.vstack([rows, new]), np.append(costs, cost)
             # Schedules with one prediction nearly always make the same code.
             costs, distinct = np.unique(costs, return_index=True)
             rows = rows[distinct]
