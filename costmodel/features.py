@@ -125,6 +125,12 @@ class Description:
         changes = zip((f"{name} change" for name in self._own), scaled - scaled[:, :1], strict=True)
         return {**self._common, **self._own, **dict(changes)}
 
+    def keeps_vectors(self) -> np.ndarray:
+        """Whether every statement runs along the same axis as under the default, and fills its vectors as well."""
+        axes = np.array([self._tilings.knob("vector"), *(sweep.vector for sweep in self._sweeps)])
+        used = np.array([sweep.shape["vector use"] for sweep in self._sweeps])
+        return (axes == axes[:, :1]).all(axis=0) & (used >= 0.9 * used[:, :1]).all(axis=0)
+
     def of_first(self) -> Columns:
         return {**self._common, **{name: values[:1] for name, values in self._own.items()}}
 

@@ -141,6 +141,9 @@ class Model:
             cost = np.maximum(learnt, (learnt + analytic) / 2) + DOUBT_PER_CHANGE * (new != default).sum(
                 axis=1
             )
+            # A bold schedule keeps its place among the others, but behind the default: only a timing can vouch for it.
+            is_safe = description.keeps_vectors()[1:] & (analytic <= 0)
+            cost = np.where(is_safe, cost, np.logaddexp(0, 50 * cost) / 50)
             rows, costs = np.vstack([rows, new]), np.append(costs, cost)
             # Schedules with one prediction nearly always make the same code.
             costs, distinct = np.unique(costs, return_index=True)

@@ -122,6 +122,21 @@ def test_every_kernel_gets_legal_schedules_and_finite_times(assorted, machine):
         assert np.isfinite(seconds).all() and (seconds > 0).all()
 
 
+def test_even_a_misled_model_keeps_the_vector_axis_and_the_estimate(assorted):
+    shipped = load_model()
+    noise = np.random.default_rng(0).normal(0, 0.02, shipped.ranking.leaves.shape)
+    model, changed = (
+        dataclasses.replace(shipped, ranking=dataclasses.replace(shipped.ranking, leaves=noise)),
+        0,
+    )
+    for kernel in [*assorted, matmul_kernel(49, 256, 256), matmul_kernel(200, 96, 512)]:
+        default, best = space_of(kernel, MACHINE).default, model.best(kernel, MACHINE)
+        before, after = describe(kernel, [default, best]).seconds
+        assert best.get("vector") == default.get("vector") and after <= before
+        changed += best != default
+    assert changed
+
+
 def test_a_large_matmul_keeps_a_server_busy():
     kernel = matmul_kernel(1024, 1024, 1024, SERVER)
     assert task_count(kernel, load_model().best(kernel, SERVER)) >= SERVER.threads
