@@ -37,7 +37,7 @@ GENERATIONS = ((1, 200, 2.5), (8, 120, 2.0), (4, 80, 1.5))
 RANKED, RANKED_ON_GPU = 256, 48
 OTHER_SIZES = (0.37, 2.3)  # times a symbol's hint
 # How much faster than the default a schedule must be predicted to be, to replace it.
-MARGIN, MARGIN_ON_NEW_MACHINE = 1.015, 1.15
+MARGIN, MARGIN_IF_UNFAMILIAR = 1.015, 1.15
 # The best of hundreds of predictions is too hopeful, and more so for each choice that differs from the default.
 DOUBT_PER_CHANGE = 0.007
 
@@ -129,7 +129,8 @@ class Model:
         space = space_of(kernel, machine)
         candidates = Candidates(space, machine)
         rows = default = candidates.rows([space.default])
-        costs = -np.log([MARGIN if self._has_met(machine) else MARGIN_ON_NEW_MACHINE])
+        is_familiar = self._has_met(machine) and self.ranking.has_seen("work", operations(kernel))
+        costs = -np.log([MARGIN if is_familiar else MARGIN_IF_UNFAMILIAR])
         for parents, children, changes in GENERATIONS:
             new = candidates.unseen(candidates.mutated(rows[:parents], children, changes))
             choices = candidates.columns(np.vstack([default, new]))
