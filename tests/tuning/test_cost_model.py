@@ -243,10 +243,11 @@ def test_a_trained_model_takes_the_place_of_the_shipped_one(tmp_path, monkeypatc
     write_records(
         tmp_path / "a.jsonl", records_of(matmul, lambda x: estimate(x) * (1 if x["unroll"] == 1 else 3), 150)
     )
-    assert cost_model().best(matmul, MACHINE)["unroll"] > 1
+    pair = [{**space_of(matmul, MACHINE).default, "unroll": unroll} for unroll in (1, 2)]
+    assert np.divide(*cost_model().seconds(matmul, MACHINE, pair)) > 0.9
     assert not main(["train", str(tmp_path), "--no-corpus", "--json"])
     assert json.loads(capsys.readouterr().out)["records"] == 150
-    assert cost_model().best(matmul, MACHINE)["unroll"] == 1
+    assert np.divide(*cost_model().seconds(matmul, MACHINE, pair)) < 0.5
 
 
 @pytest.mark.parametrize(
