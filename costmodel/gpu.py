@@ -21,10 +21,10 @@ from tilewright.costmodel.gpu_resources import (
 )
 from tilewright.costmodel.gpu_time import Timing, Usage
 from tilewright.costmodel.trees import Forest, load_forests
-from tilewright.ir.index import hint
+from tilewright.ir.index import Axis, hint
 from tilewright.ir.program import Kernel
 from tilewright.passes.gpu_axes import with_a_row
-from tilewright.passes.gpu_dots import LEAST_SIDE, products_of, shared_bytes
+from tilewright.passes.gpu_dots import LEAST_SIDE, LONGEST_SIDE, Product, products_of, shared_bytes
 from tilewright.passes.gpu_space import MOST_THREADS, covering, gpu_space, whole_axes
 from tilewright.passes.machine import Machine, gpu_machine
 from tilewright.passes.schedule import Schedule, Space, block_key
@@ -99,50 +99,67 @@ def _with_more_warps(space: Space) -> Iterator[Schedule]:
 
 
 def _by_rough_time(kernel: Kernel, machine: Machine, space: Space) -> list[Schedule]:
-    """For each shape of the result's tile, the best steps, stages and split. Later ones use fewer registers."""
-    products, timing, whole = products_of(kernel), Timing(kernel, machine), whole_axes(kernel)
-    by_groups = machine.gpu.tensor_cores in ("wgmma", "tcgen05") and min(
-        hint(axis.extent) for p in products for axis in (p.row, p.column) if axis not in whole
-    ) >= 64  # fmt: skip
+    """For each shape of the result's tile, the best steps, stages and split. The last few use the fewest registers."""
+    gpu, products, timing, whole = (
+        machine.gpu,
+        products_of(kernel),
+        Timing(kernel, machine),
+        whole_axes(kernel),
+    )
+    sides = {axis for p in products for axis in (p.row, p.column)} - whole
+    # A product that feeds another takes its whole depth in one step.
+    depths = {p.depth for p in products if not p.is_nested} - sides - whole
+    shortest = min((hint(axis.extent) for axis in sides), default=0)
+    by_groups = (
+        gpu.tensor_cores in ("wgmma", "tcgen05") and shortest >= 64
+    )  # the newest instructions need 64 rows
 
-    def blocks(axes: Iterable[Any], least: int) -> dict[str, list[int]]:
-        spans = {block_key(axis): covering(hint(axis.extent)) for axis in axes if axis not in whole}
-        fitting = {
+    def blocks(axes: set[Axis], least: int, most: int) -> dict[str, list[int]]:
+        spans = {
+            block_key(axis): min(covering(hint(axis.extent)), most) for axis in sorted(axes, key=block_key)
+        }
+        within = {
             key: [n for n in space.choices[key] if min(least, span) <= n <= span]
             for key, span in spans.items()
         }
-        return {key: sizes or [space.default[key]] for key, sizes in fitting.items()}
+        return {key: sizes or [space.default[key]] for key, sizes in within.items()}
 
     def rough(schedule: Schedule) -> tuple[float, float]:
         estimate = rough_usage(kernel, schedule, machine)
         return timing.features(schedule, estimate)["seconds"], estimate.registers
 
     def varied(start: Schedule, choices: Mapping[str, Sequence[int]]) -> list[Schedule]:
-        others = (
-            {**start, **dict(zip(choices, values, strict=True))}
-            for values in itertools.product(*choices.values())
-        )
-        return list(filter(space.fits, others))
+        changes = (dict(zip(choices, values, strict=True)) for values in itertools.product(*choices.values()))
+        return [
+            x for change in changes if _keeps_warps_busy(x := {**start, **change}, products) and space.fits(x)
+        ]
 
-    sides = blocks({axis for p in products for axis in (p.row, p.column)}, 64 if by_groups else LEAST_SIDE)
-    sides = dict(sorted(sides.items())) | {"warps": [4, 8] if by_groups else [2, 4, 8]}
-    # A product that feeds another takes its whole depth in one step.
-    depths = blocks({p.depth for p in products if not p.is_nested and block_key(p.depth) not in sides}, 32)
-    start = {**space.default, "stages": 2}
-    shapes = sorted(varied(start, sides), key=rough)[: FINALISTS * ROUNDS]
-    stages = [n for n in space.choices["stages"] if n <= 4 and (n > 1 or machine.gpu.is_amd)]
-    moves = [*({key: sizes} for key, sizes in sorted(depths.items())), {"stages": stages}]
-    moves += [{"split": space.choices["split"][:6]}] if "split" in space.choices else []
+    shapes = blocks(sides, 64 if by_groups else LEAST_SIDE, LONGEST_SIDE) | {
+        "warps": [4, 8] if by_groups else [2, 4, 8]
+    }
+    steps = blocks(depths, 32, 256 if shortest <= 32 else 128)
+    # The fastest public matmuls have three or four stages on NVIDIA, and the winners on AMD one or two.
+    stages = [2, 1] if gpu.is_amd else [3, 4]
+    start = {key: 1 if key == "split" else value for key, value in space.default.items()} | {
+        "stages": stages[0]
+    }
+    lean = start | {key: sizes[0] for key, sizes in steps.items()} | {"stages": stages[0] - 1}
+    moves = [*({key: sizes} for key, sizes in steps.items()), {"stages": stages}]
+    moves += [{"split": space.choices["split"][:7]}] if "split" in space.choices else []
     refined = []
-    for schedule in shapes:
+    for schedule in sorted(varied(start, shapes) or varied(lean, shapes), key=rough)[
+        : FINALISTS * (ROUNDS - 1)
+    ]:
         for move in moves:
             schedule = min([schedule, *varied(schedule, move)], key=rough)
         refined.append(schedule)
-    refined.sort(key=rough)
-    leanest = sorted(
-        varied(start | {key: sizes[0] for key, sizes in depths.items()}, sides), key=lambda x: rough(x)[::-1]
-    )
-    return refined[: FINALISTS * (ROUNDS - 1)] + leanest[:FINALISTS]
+    return sorted(refined, key=rough) + sorted(varied(lean, shapes), key=lambda x: rough(x)[::-1])[:FINALISTS]
+
+
+def _keeps_warps_busy(schedule: Schedule, products: Sequence[Product]) -> bool:
+    """A warp with too small a share of the tile repeats the work of others."""
+    warps, (rows, columns, _) = schedule["warps"], products[-1].blocks(schedule)
+    return rows * columns >= warps * {2: 0, 4: 256, 8: 1024}[warps]
 
 
 def rank_matmul(m: int, n: int, k: int, dtype: Any, configs: Iterable[Config], target: str) -> list[Config]:

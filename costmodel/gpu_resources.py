@@ -39,6 +39,7 @@ Features = dict[str, float]
 
 # A schedule counts as spilling from this probability. Passing over a good one costs less than taking a bad one.
 SPILL_RISK = 0.12
+SHARED_FLOOR = 1024  # bytes, added before a ratio is taken: many kernels use none
 _KINDS = ("mma", "wgmma", "tcgen05", "mfma")
 
 
@@ -192,6 +193,3 @@ def predict_usage(forests: Mapping[str, Forest], rows: Sequence[Features]) -> li
         Usage(*map(float, row))
         for row in zip(np.minimum(demand, columns["limit"]), spills, shared, strict=True)
     ]
-
-
-SHARED_FLOOR = 1024  # bytes, added before a ratio is taken: many kernels use none

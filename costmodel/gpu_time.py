@@ -152,7 +152,7 @@ class Timing:
         seconds = _smooth_max(cycles / gpu.clock, self.bytes / gpu.bandwidth) + LAUNCH_SECONDS
         if split > 1:
             results = math.prod(self.extents[axis] for axis in self.structure.axes) * split
-            seconds += LAUNCH_SECONDS + 8 * results / gpu.bandwidth
+            seconds += 2 * LAUNCH_SECONDS + 8 * results / gpu.bandwidth
         shares = {
             "tensor": tensor,
             "shared": shared,
@@ -194,7 +194,7 @@ class Timing:
         if self.is_chain and rows >= columns:
             rows = max(rows, 16 * warps)  # warps divide only the rows, and any more of them repeat work
         if by_groups and rows >= 64 and warps >= 4:
-            read = rows / 64 * (64 + columns) * depth * size
+            read = (max(rows, 16 * warps) + rows / 64 * columns) * depth * size
             if size != 2:  # only 16-bit operands can be transposed on their way
                 loads = (
                     x

@@ -11,7 +11,7 @@ from tilewright.ir.index import Axis, Div, hint, nonnegative
 from tilewright.ir.node import walk
 from tilewright.ir.program import Kernel
 from tilewright.passes.contraction import contraction_of
-from tilewright.passes.gpu_codes import has_byte_codes, is_e4m3
+from tilewright.passes.gpu_codes import as_microscaled, has_byte_codes, is_e4m3
 from tilewright.passes.gpus import Gpu
 from tilewright.passes.grouping import is_decoded
 from tilewright.passes.measures import loads_in, reductions_in
@@ -96,8 +96,10 @@ def _product(reduction: Reduce, stage: int, is_nested: bool) -> Product | None:
     depths = DOT_TYPES[dtype][1], LONGEST_SIDE
     if dtype is DType.f32 and any(has_byte_codes(x) and is_decoded(w) for x, w in (operands, operands[::-1])):
         # Two quantised operands meet as codes, in steps that stay within the groups that share a scale.
-        groups = (sharing(x) for x in loads_in(found.left, found.right) if x.dtype is not DType.u32)
-        dtype, depths = DType.bf16, (32, min((size for size in groups if size >= 32), default=LONGEST_SIDE))
+        groups = [sharing(x) for x in loads_in(*operands) if x.dtype is not DType.u32 and sharing(x) >= 32]
+        dtype, depths = DType.bf16, (32, min(groups, default=LONGEST_SIDE))
+        if any(as_microscaled(narrowed(x)) for x in operands):  # `tl.dot_scaled` takes the scales too
+            depths = 64, LONGEST_SIDE
     return Product(found.left, found.right, row, column, depth, dtype, stage, is_nested, depths)
 
 

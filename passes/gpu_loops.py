@@ -129,7 +129,7 @@ def _without_copies(body: Body) -> Body:
     for before, after in itertools.pairwise(s for s in body if isinstance(s, Assign)):
         if after.value is before.var and assigned.count(before.var) == assigned.count(after.var) == 1:
             rest = (statement for statement in body if statement is not after)
-            return rewrite_body(rest, tile_rewriter(replace={after.var: before.var}))
+            return _without_copies(rewrite_body(rest, tile_rewriter(replace={after.var: before.var})))
     return body
 
 

@@ -55,7 +55,7 @@ def kernel_row(target: str, kernels: Sequence[dict[str, Any]]) -> list[object]:
 
     wide, narrow = sum(x["wide"] for x in kernels), sum(len(x["narrow"]) for x in kernels)
     tall = [x for x in kernels if x["rows"] >= 64]
-    newest = {"cuda:90": "GMMA", "cuda:100": "UTC"}.get(target)
+    newest = {"cuda:90": "wgmma", "cuda:100": "tcgen05"}.get(target)
     return [
         f"`{target}`",
         share(kernels, lambda x: x["fits"]),

@@ -8,7 +8,12 @@ from typing import Any
 import torch
 from plans import call_once, empty_results
 from torch._inductor import config
-from torch._inductor.compile_fx import compile_fx, fake_tensor_prop, shape_env_from_inputs
+from torch._inductor.compile_fx import (
+    compile_fx,
+    fake_tensor_prop,
+    record_original_output_strides,
+    shape_env_from_inputs,
+)
 from torch._inductor.fx_passes.post_grad import post_grad_passes
 from torch._inductor.graph import GraphLowering
 from torch._inductor.ir import MultiOutput
@@ -25,6 +30,7 @@ def inductor_plan(model: Any, inputs: Mapping[str, Any], backward: bool) -> tupl
         results = empty_results(graph)
         torch._inductor.fx_passes.post_grad.view_to_reshape(graph)
         with V.set_fake_mode(fake_tensor_prop(graph, examples)):
+            record_original_output_strides(graph)
             post_grad_passes(graph, is_inference=is_inference)
             lowering = GraphLowering(
                 graph, examples, shape_env_from_inputs(examples), is_inference=is_inference
@@ -40,7 +46,7 @@ def inductor_plan(model: Any, inputs: Mapping[str, Any], backward: bool) -> tupl
 
     # oneDNN's packed ops exist only on a CPU.
     uncached = config.patch(fx_graph_cache=False), torch._functorch.config.patch(enable_autograd_cache=False)
-    with uncached[0], uncached[1], torch.backends.mkldnn.flags(enabled=False):
+    with uncached[0], uncached[1], torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
         call_once(model, inputs, lambda module, examples: compile_fx(module, examples, count), backward)
     return launches, moved
 

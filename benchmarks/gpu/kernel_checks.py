@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from machine_code import TENSOR_CORES, access_widths, instructions
+from machine_code import access_widths, assembly
 
 from tilewright.ir import tile
 from tilewright.ir.expr import Load, Tensor
@@ -42,7 +42,7 @@ def check(engine: TritonEngine, launch: Launch) -> Checked:
     launcher, gpu = engine.launcher(launch), engine.machine.gpu
     compiled = launcher.compile()
     used = resources(compiled)
-    found = {match[1] for _, text in instructions(compiled) if (match := TENSOR_CORES.search(text))}
+    found = set(re.findall(r"mma\.sync|wgmma|tcgen05\.mma|v_mfma", assembly(compiled)))
     contractions = [c for part in launch.parts for c in structure_of(part.kernel).contractions if c.rows]
     threads, lines = launcher.settings.warps * gpu.warp_size, launcher.source.splitlines()
     allowed: dict[str, list[bool]] = defaultdict(list)

@@ -12,6 +12,10 @@ TENSOR_CORES = re.compile(r"\b([HIQ]G?MMA|UTC[HIQO]MMA|v_mfma)")
 _BITS = {"byte": 8, "short": 16, "dword": 32}
 
 
+def assembly(compiled: Any) -> str:
+    return compiled.asm["amdgcn" if "amdgcn" in compiled.asm else "ptx"]
+
+
 def instructions(compiled: Any) -> list[tuple[str, str]]:
     """Each with the label or the address that a branch would reach it by."""
     if "amdgcn" not in compiled.asm:
@@ -45,7 +49,7 @@ def access_widths(compiled: Any) -> dict[int, int]:
     """For each line of the source that loads or stores through pointers, its narrowest instruction in bits."""
     widths: dict[int, list[int]] = defaultdict(list)
     line = 0
-    for text in compiled.asm["amdgcn" if "amdgcn" in compiled.asm else "ptx"].splitlines():
+    for text in assembly(compiled).splitlines():
         if found := re.match(r"\s*\.loc\s+\d+ (\d+)", text):
             line = int(found[1]) or line
         elif found := re.search(r"\b(?:ld|st)\.global\S*?(?:\.v(\d))?\.[bfus](\d+) ", text):

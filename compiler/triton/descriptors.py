@@ -10,6 +10,7 @@ from tilewright.ir.tile import Lane, lanes_of
 from tilewright.passes.gpu_loops import uncut
 
 ALIGNMENT = 16  # bytes
+LEAST_TILE = 4096  # bytes; a smaller one does not repay the barriers that TMA takes
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,8 @@ def as_matrix_tile(load: Load, reduced: Lane, is_fp8: bool) -> MatrixTile | None
     if load.guard is not TRUE or len(lanes) != 2 or stride_of(offset, lanes[1]) != 1:
         return None
     row, column = lanes
+    if row.width * column.width * load.dtype.size < LEAST_TILE:
+        return None
     stride, unit = stride_of(offset, row), ALIGNMENT // load.dtype.size
     if not isinstance(stride, int) or stride <= 0 or stride % unit:
         return None

@@ -94,6 +94,8 @@ def emit_module(
     groups: dict[TileProgram, list[int]] = {}
     for number, program in enumerate(programs):
         groups.setdefault(dataclasses.replace(program, name=""), []).append(number)
+    if len(groups) > 1:  # with TMA's barriers, Triton does not let different parts reuse their shared memory
+        settings = dataclasses.replace(settings, tma=0)
     is_joint = len(programs) > 1
     labels = [names.claim(f"{kernel}_part") if is_joint else kernel for _ in groups]
 
@@ -195,6 +197,8 @@ def _options(functions: Sequence[Function], settings: Settings) -> dict[str, Any
         options["enable_reflect_ftz"] = all(function.flushes for function in functions)
     if any("tl.device_assert" in line for function in functions for line in function.lines):
         options |= {"debug": True, "sanitize_overflow": False}
+        if not settings.gpu.is_amd:  # with no limit, ptxas aims at 32 registers and spills around the call
+            options["maxnreg"] = min(settings.gpu.registers_per_thread, 2048 // settings.warps)
     return options
 
 

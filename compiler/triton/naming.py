@@ -65,7 +65,8 @@ def _subject(part: Part) -> str:
     words = [re.findall(r"[A-Za-z]\w*", module)[-1:] for module in leaves]
     ops = (origin.op.removeprefix("aten.").partition(".")[0].strip("_") for origin in origins)
     kind = {"online_contraction": ["attention"]}.get(part.program.name, [])
-    return _joined([*(word for found in words for word in found), *kind] or ops) or part.program.name
+    subject = _joined([*(word for found in words for word in found), *kind] or ops) or part.program.name
+    return subject + "_merge" * any(tensor.name.startswith("partial") for tensor in part.kernel.reads)
 
 
 def _joined(words: Iterable[str]) -> str:

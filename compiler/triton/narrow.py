@@ -53,8 +53,6 @@ class NarrowExpressions(Expressions):
 
     def in_half(self, value: Expr, half: DType) -> Value | None:
         """One op on 16-bit values gives what rounding its float32 result does, and takes two at a time."""
-        if self.settings.gpu.is_amd and half is DType.bf16:
-            return None
         match value:
             case Apply("add", (Apply("mul", (code, scale)), offset)) if as_small_integer(code):
                 op, args = "fma", (code, scale, offset)  # the product is exact in float32
@@ -80,8 +78,6 @@ class NarrowExpressions(Expressions):
             return None
         if dtype is DType.f32:
             biased = self.value(cast(integer.code, DType.u32) | bits)
-        elif self.settings.gpu.is_amd and dtype is DType.bf16:
-            return None
         else:
             biased = self.in_pairs(integer.code, bits) or self.value(cast(integer.code, DType.u16) | bits)
         return code.apply("sub", code.bitcast(biased, dtype), start - integer.low, hint="codes")

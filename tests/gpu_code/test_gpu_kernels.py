@@ -1,12 +1,18 @@
 """Each kind of kernel against eager, from the model down to Triton. The interpreter checks every address."""
 
+import ast
+import math
+
 import pytest
 import torch
+import torch.nn.functional as F
 from gpu_kernels import KERNELS
 from support import Compiled, relative_error
 from torch.utils._pytree import tree_leaves
 
+from tilewright.ir.verifier import verify
 from tilewright.passes.machine import gpu_machine
+from tilewright.passes.steering import steering
 from tilewright.triton import engine
 
 
@@ -27,7 +33,82 @@ def check(function, inputs, device, **options):
 @pytest.mark.parametrize("kind", KERNELS)
 def test_kernel_matches_eager(device, kind):
     function, inputs = KERNELS[kind]
-    check(function, inputs(), device)
+    ((plan, engine),) = check(function, inputs(), device).graphs
+    for launch in plan.launches:
+        for part in launch.parts:
+            verify(part.program)
+        assert unread_names(engine.source(launch)) == set()
+
+
+def unread_names(source):
+    """Functions, parameters and variables that nothing reads, other than the kernel and the counters of loops."""
+    tree = ast.parse(source)
+    functions = [node for node in tree.body if isinstance(node, ast.FunctionDef)]
+
+    def read(root):
+        return {x.id for x in ast.walk(root) if isinstance(x, ast.Name) and isinstance(x.ctx, ast.Load)}
+
+    unread = {function.name for function in functions[:-1]} - read(tree)
+    for function in functions:
+        targets = (node.targets[0] for node in ast.walk(function) if isinstance(node, ast.Assign))
+        written = {x.id for x in targets if isinstance(x, ast.Name)} | {x.arg for x in function.args.args}
+        unread |= written - read(function) - {"task"}
+    return unread
+
+
+@pytest.mark.parametrize(
+    ("kind", "knobs"),
+    [
+        ("matmul", {"block_m": 16, "block_n": 64, "block_k": 64, "group": 4}),
+        ("matmul", {"block_m": 64, "block_n": 64, "block_k": 32, "split": 4}),
+        ("causal attention", {"block_m": 128, "block_k1": 32}),
+        ("causal attention", {"block_m": 64, "block_k1": 32, "split": 2}),
+        ("sliding window", {"block_m": 64, "block_k1": 32}),
+        ("finite mask", {"block_m": 128, "block_k1": 32}),
+        ("boolean mask tensor", {"block_k1": 32, "split": 1}),
+        ("additive mask tensor", {"block_k1": 32, "split": 2}),
+        ("decoding", {"block_k1": 32, "split": 4}),
+        ("layer norm", {"block_m": 4, "block_n": 128}),
+    ],
+    ids=str,
+)
+def test_other_schedules_match_eager(device, kind, knobs):
+    function, inputs = KERNELS[kind]
+    with steering(schedule=knobs):
+        compiled = check(function, inputs(), device)
+    assert knobs.items() <= compiled.parts[0].schedule.items()
+
+
+def test_symbolic_sizes_get_narrow_indices_and_one_graph(device):
+    function, options = KERNELS["causal attention"][0], {"target": "interpreter"} if device == "cpu" else {}
+    compiled = Compiled(function, dynamic=True, **options)
+    for length in (200, 131):
+        qkv = torch.randn(3, 1, 2, length, 32).bfloat16()
+        for x in (inputs := [x.to(device, copy=True) for x in qkv]):
+            torch._dynamo.mark_static(x, 3)
+        assert relative_error(compiled(*inputs).cpu(), function(*qkv.double())) < 2**-8
+    ((plan, engine),) = compiled.graphs
+    launcher = engine.launcher(plan.launches[0])
+    assert "int64" not in launcher.source and "int64" in launcher.general.source
+
+
+def test_float32_results_keep_float32_weights(device):
+    inputs = KERNELS["grouped queries"][1]()[1:] * 2
+    check(lambda q, k, v, _: F.scaled_dot_product_attention(q.float(), k.float(), v.float()), inputs, device)
+
+
+def test_a_nan_and_large_scores_reach_the_result_as_in_eager(device, stand_in):
+    stand_in("hip:gfx942")
+    function, inputs = KERNELS["causal attention"]
+    q, k, v = inputs()
+    q[0, 0, 200, 3] = math.nan
+    compiled = Compiled(function, **({"target": "interpreter"} if device == "cpu" else {}))
+    got, want = (
+        compiled(*(x.to(device) for x in (q * 64, k * 64, v))),
+        function(q.double() * 64, k.double() * 64, v.double()),
+    )
+    assert got.isnan().any(-1).flatten().nonzero().tolist() == [[200]]
+    torch.testing.assert_close(got[:, :, 201:].cpu().double(), want[:, :, 201:], atol=0.02, rtol=0.01)
 
 
 @pytest.fixture

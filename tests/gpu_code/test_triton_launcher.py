@@ -168,7 +168,7 @@ def test_a_launch_switches_to_the_device_of_its_tensors(interpreter, driver):
 def test_only_aligned_tensors_get_descriptors(interpreter, driver):
     from test_triton_programs import matmul
 
-    source = matmul("bf16", rows=64).replace("symbol K in [0, 1000] hint 64", "").replace("parameter K", "")
+    source = matmul(rows=64).replace("symbol K in [0, 1000] hint 64", "").replace("parameter K", "")
     launcher = on_mock(
         interpreter.launcher(source.replace("K", "72").replace("[0, 1000]", "[1, inf]"), tma=1)
     )

@@ -1,0 +1,116 @@
+"""What Triton makes of our source, for GPUs that are not there. benchmarks/gpu/audit.py does whole models."""
+
+import re
+import subprocess
+import sys
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import Compiled
+
+from tilewright.passes.gpu_dots import shared_bytes
+from tilewright.passes.steering import steering
+from tilewright.triton.offline import resources
+
+pytest.importorskip("triton")
+
+
+def planned(model, *inputs, target, **options):
+    compiled = Compiled(model, target=target, **options)
+    compiled(*inputs)
+    ((plan, engine),) = compiled.graphs
+    return plan.launches[-1], engine
+
+
+def code_of(launch, engine):
+    compiled = engine.compile(launch)
+    used, part = resources(compiled), launch.parts[0]
+    assert used.spills == 0 and used.shared <= shared_bytes(part.kernel, part.schedule, engine.machine.gpu)
+    return compiled.asm.get("ptx") or compiled.asm["amdgcn"]
+
+
+def linear(dtype=torch.bfloat16):
+    return torch.nn.Linear(512, 320, dtype=dtype)
+
+
+@pytest.mark.parametrize(
+    ("target", "options", "signs"),
+    [
+        ("cuda:80", {}, [r"mma\.sync.*bf16", r"cp\.async\.cg.*0x10"]),
+        ("cuda:90", {}, [r"wgmma.*bf16", r"cp\.async\.bulk\.tensor"]),
+        ("cuda:100", {}, [r"tcgen05\.mma", r"cp\.async\.bulk\.tensor"]),
+        ("hip:gfx942", {}, [r"v_mfma_f32_\w+_bf16", "buffer_load_dwordx4"]),
+        ("cuda:86", {"weights": "int4g32"}, [r"mma\.sync.*bf16", r"fma\.rn\.bf16"]),
+        ("cuda:80", {"weights": "int4g32", "activations": "int8"}, [r"mma\.sync.*s8\.s8"]),
+        ("cuda:90", {"weights": "e4m3", "activations": "fp8"}, [r"wgmma.*e4m3\.e4m3"]),
+        ("cuda:100", {"weights": "mxfp4", "activations": "fp8"}, [r"tcgen05\.mma.*block_scale"]),
+    ],
+    ids=str,
+)
+def test_a_linear_layer_uses_what_the_hardware_has(target, options, signs):
+    with steering(schedule={"block_m": 128, "block_n": 128, "warps": 8, "stages": 2, "split": 1}):
+        launch, engine = planned(linear(), torch.randn(128, 512).bfloat16(), target=target, **options)
+    code = code_of(launch, engine)
+    assert [sign for sign in signs if not re.search(sign, code)] == []
+
+
+def test_tf32_only_where_torch_allows_it():
+    def precisions():
+        torch._dynamo.reset()
+        layers = (linear(torch.float32), (20, 512)), (torch.nn.Conv2d(16, 16, 3), (1, 16, 9, 9))
+        plans = (planned(layer, torch.randn(shape), target="cuda:90") for layer, shape in layers)
+        return [re.search(r'input_precision="(\w+)"', engine.source(launch))[1] for launch, engine in plans]
+
+    assert precisions() == ["ieee", "ieee"]
+    torch.set_float32_matmul_precision("high")
+    try:
+        assert precisions() == ["tf32", "tf32"]
+        with torch.backends.cudnn.flags(allow_tf32=False):
+            assert precisions() == ["tf32", "ieee"]
+    finally:
+        torch.set_float32_matmul_precision("highest")
+
+
+def test_causal_attention_has_a_main_loop_with_no_mask_and_no_branch():
+    def attention(q, k, v):
+        return F.scaled_dot_product_attention(q, k, v, is_causal=True)
+
+    with steering(schedule={"block_m": 64, "block_k1": 64, "warps": 4, "split": 1}):
+        launch, engine = planned(
+            attention, *torch.randn(3, 1, 2, 512, 64).bfloat16().unbind(), target="cuda:80"
+        )
+    loop = re.search(r"for \w+ in range\(m_block\):\n((?: {8}.*\n)+)", engine.source(launch))[1]
+    assert (loop.count("tl.dot("), loop.count("tl.load("), loop.count("tl.exp2(")) == (2, 2, 2)
+    assert not re.search(r"mask|\bif\b|>=|libdevice|input_precision", loop)
+    assert "cp.async" in code_of(launch, engine)
+
+
+def test_names_come_from_the_model():
+    class Block(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.norm, self.up_proj = torch.nn.RMSNorm(512), linear(torch.float32)
+
+        def forward(self, hidden):
+            return self.up_proj(self.norm(hidden))
+
+    compiled = Compiled(Block(), target="cuda:80")
+    compiled(torch.randn(20, 512))
+    ((plan, engine),) = compiled.graphs
+    first, second, *_ = map(engine.source, plan.launches)
+    assert "def norm(out_ptr, hidden_ptr, norm_weight_ptr):" in first
+    assert "# Fuses aten.addmm\n# From up_proj\n" in second
+    assert all(name in second for name in ("def up_proj(", "norm_out_ptr", "up_proj_weight_ptr"))
+
+
+@pytest.mark.gpu
+def test_a_bad_index_stops_the_device():
+    """In a process of its own, because the device is of no use afterwards."""
+    code = (
+        "import torch\n"
+        "pick = torch.compile(lambda x, i: x[i] * 2, backend='tilewright', options={'strict': True})\n"
+        "print(pick(torch.ones(4, device='cuda'), torch.tensor([1, 7], device='cuda')))"
+    )
+    finished = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=False)
+    assert finished.returncode and "index out of range" in finished.stdout + finished.stderr
