@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import importlib
-import importlib.util
 import re
 import signal
 import sys
@@ -56,8 +55,6 @@ def application() -> typer.Typer:
         pretty_exceptions_enable=False,
     )
     for name in COMMANDS:
-        if not importlib.util.find_spec(f"tilewright.cli.{name}"):
-            continue
         command = importlib.import_module(f"tilewright.cli.{name}").command
         if isinstance(command, typer.Typer):
             app.add_typer(command, name=name)
