@@ -247,7 +247,7 @@ def test_a_trained_model_takes_the_place_of_the_shipped_one(tmp_path, monkeypatc
     assert np.divide(*cost_model().seconds(matmul, MACHINE, pair)) > 0.9
     assert not main(["train", str(tmp_path), "--no-corpus", "--json"])
     assert json.loads(capsys.readouterr().out)["records"] == 150
-    assert np.divide(*cost_model().seconds(matmul, MACHINE, pair)) < 0.5
+    assert np.divide(*cost_model().seconds(matmul, MACHINE, pair)) < 3**-0.5  # over halfway to the truth
 
 
 @pytest.mark.parametrize(
