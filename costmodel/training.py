@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 
@@ -20,7 +21,7 @@ from tilewright.costmodel.trees import Columns
 from tilewright.ir.parser import parse
 from tilewright.ir.program import Kernel
 
-RANKING = {
+RANKING: dict[str, Any] = {
     "trees": 300,
     "eta": 0.1,
     "colsample_bytree": 0.2,
@@ -28,7 +29,14 @@ RANKING = {
     "lambda": 10,
     "outlier": 0.04,
 }
-LEVEL = {"trees": 200, "max_depth": 4, "eta": 0.05, "colsample_bytree": 0.3, "subsample": 0.7, "outlier": 0.1}
+LEVEL: dict[str, Any] = {
+    "trees": 200,
+    "max_depth": 4,
+    "eta": 0.05,
+    "colsample_bytree": 0.3,
+    "subsample": 0.7,
+    "outlier": 0.1,
+}
 USUAL_COUNT = 30  # of one kernel's records. More than this count for less each.
 
 
