@@ -27,6 +27,7 @@ from tilewright.passes.gpu_axes import with_a_row
 from tilewright.passes.gpu_dots import LEAST_SIDE, LONGEST_SIDE, Product, products_of, shared_bytes
 from tilewright.passes.gpu_space import MOST_THREADS, covering, gpu_space, whole_axes
 from tilewright.passes.machine import Machine, gpu_machine
+from tilewright.passes.measures import points
 from tilewright.passes.schedule import Schedule, Space, block_key
 
 SHIPPED = Path(__file__).parent / "trained" / "gpu.npz"
@@ -145,7 +146,10 @@ def _by_rough_time(kernel: Kernel, machine: Machine, space: Space) -> list[Sched
     }
     lean = start | {key: sizes[0] for key, sizes in steps.items()} | {"stages": stages[0] - 1}
     moves = [*({key: sizes} for key, sizes in steps.items()), {"stages": stages}]
-    moves += [{"split": space.choices["split"][:7]}] if "split" in space.choices else []
+    # Partial results are written and read again, which only a small result can afford.
+    affordable = timing.bytes / 8 / (8 * max(points(kernel.axes), 1))
+    splits = [n for n in space.choices.get("split", ())[:7] if n <= affordable]
+    moves += [{"split": splits}] if splits else []
     refined = []
     for schedule in sorted(varied(start, shapes) or varied(lean, shapes), key=rough)[
         : FINALISTS * (ROUNDS - 1)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -108,7 +108,7 @@ class _Tally:
         self.peaks[name] = max(self.peaks.get(name, 0), amount)
 
     def block(self, body: Sequence[tile.Statement], in_loop: bool) -> None:
-        amounts: dict[str, float] = Counter()  # type: ignore[assignment]
+        amounts: dict[str, float] = defaultdict(float)
         own = [inner for s in body for inner in (s.body if isinstance(s, tile.If) else [s])]
         for statement in own:
             match statement:

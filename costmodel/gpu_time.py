@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections import Counter
+from collections import defaultdict
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -73,9 +73,9 @@ class Timing:
         self.online = [reduction for reduction in reductions_in(*kernel.roots) if reduction.leader]
         self.operations = self._operations()
 
-    def _operations(self) -> Counter[frozenset[Axis]]:
+    def _operations(self) -> dict[frozenset[Axis], float]:
         """Outside tensor cores, by the axes that they vary with."""
-        counts: Counter[frozenset[Axis]] = Counter()
+        counts: dict[frozenset[Axis], float] = defaultdict(float)
         matrices = {(product.left, product.right) for product in self.products}
         free: set[Expr] = set()
         for reduction in reductions_in(*self.kernel.roots):
@@ -90,7 +90,7 @@ class Timing:
                 counts[axes] += 1
         for node in self.kernel.nodes:
             if isinstance(node, Apply) and node not in free and node.op not in _FREE_OPS:
-                counts[node.free] += _SLOW_OPS.get(node.op, 0.5 if node.op == "cast" else 1)  # type: ignore[assignment]
+                counts[node.free] += _SLOW_OPS.get(node.op, 0.5 if node.op == "cast" else 1)
         return counts
 
     def tasks(self, schedule: Schedule) -> int:
@@ -120,7 +120,7 @@ class Timing:
             useful = tile_points(access.axes, schedule) * repeats(access.axes) * access.element
             fetched += useful * max(SECTOR / (run * access.element), 1) ** 0.5
             issued += useful / min(16, max(run * access.element, 1))
-        arithmetic = sum(
+        arithmetic: float = sum(
             n * tile_points(axes, schedule) * repeats(axes) for axes, n in self.operations.items()
         )
         for reduction in self.online:  # each step rescales the sum so far, after an exchange between threads

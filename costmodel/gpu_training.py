@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -24,6 +25,7 @@ from tilewright.costmodel.gpu_resources import (
     predict_usage,
     resource_features,
 )
+from tilewright.costmodel.gpu_time import Usage
 from tilewright.costmodel.records import RecordError
 from tilewright.costmodel.trees import Forest, save_forests
 from tilewright.ir.parser import parse
@@ -67,10 +69,10 @@ def fit_resources(records: Sequence[Compiled], rows: Sequence[Features]) -> dict
 
 
 def compiled_features(records: Sequence[Compiled]) -> list[Features]:
-    parsed = cache(parse)
+    parsed: Callable[[str], Any] = cache(parse)
     return [
         resource_features(parsed(r.kernel), r.schedule, gpu_machine(r.target, tf32=r.tf32)) for r in records
-    ]  # type: ignore[arg-type]
+    ]
 
 
 def judge_resources(records: Sequence[Compiled], rows: Sequence[Features]) -> dict[str, float]:
@@ -78,7 +80,7 @@ def judge_resources(records: Sequence[Compiled], rows: Sequence[Features]) -> di
     kernels = sorted({record.kernel for record in records})
     random.Random(0).shuffle(kernels)
     fold_of = {kernel: place % FOLDS for place, kernel in enumerate(kernels)}
-    pairs = []
+    pairs: list[tuple[Compiled, Usage]] = []
     for fold in range(FOLDS):
         seen, unseen = (
             [i for i, r in enumerate(records) if (fold_of[r.kernel] == fold) == held]
@@ -115,7 +117,7 @@ def holds_gpu_data(folder: Path) -> bool:
 
 def read_races(folder: Path, forests: Forests) -> list[Race]:
     """The matmul and attention timings from GPUs that our table has."""
-    races = []
+    races: list[Race] = []
     for path in timing_files(folder):
         groups = defaultdict(list)
         with path.open(encoding="utf-8-sig", errors="replace", newline="") as file:
@@ -171,7 +173,7 @@ def judge_ranking(races: Sequence[Race], part_of: Callable[[Race], object]) -> d
         for race in (race for race in races if part_of(race) == part):
             scores["random pick"].append(race.score([0] * len(race.configs)))
             scores["best single configuration"].append(
-                race.score([-np.mean(merits[race.kind, x] or 0) for x in race.configs])
+                race.score([-float(np.mean(merits[race.kind, x] or 0)) for x in race.configs])
             )
             scores["analytic"].append(race.score(seconds_from(race.features, {})))
             scores["learnt"].append(race.score(seconds_from(race.features, learnt)))

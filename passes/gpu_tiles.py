@@ -5,12 +5,13 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Hashable
 
+from tilewright.ir.expr import cast
 from tilewright.ir.index import Axis
 from tilewright.ir.program import Kernel
-from tilewright.ir.tile import TileProgram
+from tilewright.ir.tile import Assign, For, If, Statement, TileProgram, Var, statements
 from tilewright.passes.gpu_axes import with_a_row
 from tilewright.passes.gpu_codes import multiply_codes
-from tilewright.passes.gpu_dots import products_of
+from tilewright.passes.gpu_dots import narrowed, products_of
 from tilewright.passes.gpu_loops import shape_loops
 from tilewright.passes.gpu_softmax import cheapen_softmax, rounds_weights
 from tilewright.passes.gpu_space import gpu_space
@@ -18,7 +19,13 @@ from tilewright.passes.machine import Machine
 from tilewright.passes.schedule import Schedule, block_key
 from tilewright.passes.splitting import split_reductions
 from tilewright.passes.structure import structure_of
-from tilewright.passes.tile_rewriting import without_dead_assignments
+from tilewright.passes.tile_rewriting import (
+    Body,
+    assigned_in,
+    rewrite_body,
+    tile_rewriter,
+    without_dead_assignments,
+)
 from tilewright.passes.tiling import tile
 
 # What Triton takes for a whole launch, and not for each of its parts.
@@ -57,7 +64,32 @@ def _tiled(
     program = tile(kernel, schedule, parallel_scatter=True, part=part)
     if not structure_of(kernel).contractions:
         return program
-    body = shape_loops(cheapen_softmax(multiply_codes(program.body, machine.gpu), round_weights))
+    body = shape_loops(
+        cheapen_softmax(_kept_narrow(multiply_codes(program.body, machine.gpu)), round_weights)
+    )
     # Tasks that share an operand, as the rows of one head share its keys, run together.
     grid = sorted(program.grid, key=lambda axis: "_block" in axis.name)
     return dataclasses.replace(program, grid=tuple(grid), body=without_dead_assignments(body))
+
+
+def _kept_narrow(body: Body) -> Body:
+    """A variable that only holds a widened value holds the narrow one, so that tensor cores can take it."""
+    assigned = assigned_in(body)
+    narrow = {
+        s.var: Var(s.var.name, narrowed(s.value).dtype, s.var.lanes)
+        for s in statements(body)
+        if isinstance(s, Assign) and narrowed(s.value) is not s.value and assigned.count(s.var) == 1
+    }
+    widen = tile_rewriter(replace={var: cast(held, var.dtype) for var, held in narrow.items()})
+
+    def rewritten(statement: Statement) -> Body:
+        match statement:
+            case Assign(var, value) if var in narrow:
+                return (Assign(narrow[var], widen(narrowed(value))),)
+            case For(_, inner) | If(_, inner):
+                (header,) = rewrite_body([dataclasses.replace(statement, body=())], widen)
+                assert isinstance(header, For | If)
+                return (dataclasses.replace(header, body=tuple(x for s in inner for x in rewritten(s))),)
+        return rewrite_body([statement], widen)
+
+    return tuple(x for statement in body for x in rewritten(statement)) if narrow else body

@@ -6,6 +6,7 @@ import dataclasses
 import re
 from dataclasses import dataclass
 from functools import cache
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -72,15 +73,24 @@ def gpu_named(target: str) -> Gpu:
         return GPUS[target]
     if found := re.fullmatch(r"cuda:([0-9]{2,3})", target):
         if int(found[1]) < 80:
-            old = {"shared_per_block": 49_152, "shared_per_core": 65_536, "warps_per_core": 32}
+            old: dict[str, Any] = {
+                "shared_per_block": 49_152,
+                "shared_per_core": 65_536,
+                "warps_per_core": 32,
+            }
             return dataclasses.replace(
                 GPUS["cuda:86"], target=target, tensor_cores=None, has_tf32=False, **old
-            )  # type: ignore[arg-type]
+            )
         relative = "cuda:100" if int(found[1]) // 10 == 10 else "cuda:89" if int(found[1]) > 89 else "cuda:86"
         return dataclasses.replace(GPUS[relative], target=target)
     if re.fullmatch(r"hip:gfx9[0-9a-f]{2}", target):
         return dataclasses.replace(GPUS["hip:gfx942"], target=target, has_tf32=False)
     if re.fullmatch(r"hip:gfx1[0-9a-f]{3}", target):
-        narrow = {"warp_size": 32, "registers_per_thread": 256, "cores": 48, "tensor_cores": "mma"}
-        return dataclasses.replace(GPUS["hip:gfx942"], target=target, has_tf32=False, **narrow)  # type: ignore[arg-type]
+        narrow: dict[str, Any] = {
+            "warp_size": 32,
+            "registers_per_thread": 256,
+            "cores": 48,
+            "tensor_cores": "mma",
+        }
+        return dataclasses.replace(GPUS["hip:gfx942"], target=target, has_tf32=False, **narrow)
     raise ValueError(f'{target!r} is not a GPU target; they look like "cuda:90" and "hip:gfx942"')

@@ -19,7 +19,9 @@ def tile_rewriter(rule: Rewriter | None = None, replace: dict[Any, Any] | None =
     def follow(node: Any) -> Any:
         if isinstance(node, Var | Fold | Dot):
             lanes = tuple(map(rewrite, node.lanes))
-            fields = (lanes if f.name == "lanes" else getattr(node, f.name) for f in dataclasses.fields(node))
+            fields: Any = (
+                lanes if f.name == "lanes" else getattr(node, f.name) for f in dataclasses.fields(node)
+            )
             node = type(node)(*fields)
         return rule(node) if rule else node
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,6 +15,8 @@ from torch._inductor.compile_fx import (
     record_original_output_strides,
     shape_env_from_inputs,
 )
+from torch._inductor.debug import DebugContext
+from torch._inductor.dependencies import MemoryDep
 from torch._inductor.fx_passes.post_grad import post_grad_passes
 from torch._inductor.graph import GraphLowering
 from torch._inductor.ir import MultiOutput
@@ -35,13 +38,13 @@ def inductor_plan(model: Any, inputs: Mapping[str, Any], backward: bool) -> tupl
             lowering = GraphLowering(
                 graph, examples, shape_env_from_inputs(examples), is_inference=is_inference
             )
-            with V.set_graph_handler(lowering):
+            with DebugContext(), V.set_graph_handler(lowering):
                 lowering.run(*examples)
                 lowering.init_wrapper_code()
                 lowering._update_scheduler()
                 nodes = [node for node in lowering.scheduler.nodes if _is_launch(node)]
                 launches += len(nodes)
-                moved += sum(node.get_read_write_buffers_sizes() for node in lowering.scheduler.nodes)
+                moved += sum(map(_bytes_moved, lowering.scheduler.nodes))
         return results
 
     # oneDNN's packed ops exist only on a CPU.
@@ -53,3 +56,14 @@ def inductor_plan(model: Any, inputs: Mapping[str, Any], backward: bool) -> tupl
 
 def _is_launch(node: Any) -> bool:
     return not isinstance(node, NopKernelSchedulerNode) and not isinstance(node.node, MultiOutput)
+
+
+def _bytes_moved(node: Any) -> int:
+    """Inductor's own count, except that a gather reads only the elements that it picks."""
+    sizes = node.get_read_write_buffer_accesses(include_reads=True, include_writes=True)
+    for read in node.read_writes.reads:
+        if isinstance(read, MemoryDep) and read.is_indirect() and read.name in sizes:
+            sizes[read.name] = min(
+                sizes[read.name], int(math.prod(read.size)) * V.graph.get_dtype(read.name).itemsize
+            )
+    return sum(sizes.values())

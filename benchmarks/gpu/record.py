@@ -64,7 +64,9 @@ def launch_of(row: Row, engine: TritonEngine) -> Launch | None:
     """None where the config is not legal. What it does not name is as in the default schedule."""
     kernel, knobs = problem_of(row)
     space = space_of(kernel, engine.machine)
-    if not space.is_legal(schedule := {**space.default, **knobs}):
+    if not space.is_legal(
+        schedule := {knob: knobs.get(knob, value) for knob, value in space.default.items()}
+    ):
         return None
     (program,) = apply_schedule(kernel, schedule, engine.machine).programs
     return Launch((Part(program, tuple(map(Operand, program.tensors)), (), kernel, schedule, ()),))

@@ -204,7 +204,9 @@ def _options(functions: Sequence[Function], settings: Settings) -> dict[str, Any
 
 def _adds_a_product(program: TileProgram) -> bool:
     """Outside a reduction. A fused multiply-add would round `x * s - max(x * s)` to other than 0."""
-    values = {s.var: s.value for s in tile.statements(program.body) if isinstance(s, tile.Assign)}
+    values: dict[Any, Any] = {
+        s.var: s.value for s in tile.statements(program.body) if isinstance(s, tile.Assign)
+    }
 
     def is_product(node: Any) -> bool:
         node = values.get(node, node)

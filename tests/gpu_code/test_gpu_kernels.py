@@ -37,6 +37,7 @@ def test_kernel_matches_eager(device, kind):
     for launch in plan.launches:
         for part in launch.parts:
             verify(part.program)
+        assert "ieee" not in engine.source(launch) or kind.startswith("float32")
         assert unread_names(engine.source(launch)) == set()
 
 
