@@ -20,8 +20,10 @@ from tilewright.passes.inplace import isolate_scatters, share_memory
 from tilewright.passes.launches import written_box
 from tilewright.passes.layout import Layouts
 from tilewright.passes.machine import Machine
+from tilewright.passes.packing import Packing
 from tilewright.passes.registry import dump, registered, run_registered, steered
 from tilewright.passes.simplify import simplify
+from tilewright.passes.winograd import winograd
 
 
 @dataclass(frozen=True)
@@ -29,7 +31,7 @@ class Optimised:
     """The fields are those of a `Plan`, with kernels that have no schedules yet."""
 
     inputs: tuple[Tensor | Opaque | Symbol, ...]
-    prepare: tuple[Instance, ...]  # each writes new tensors from frozen ones
+    prepare: tuple[Instance | Packing, ...]  # each writes new tensors from frozen ones
     steps: tuple[Instance | Call, ...]
     outputs: tuple[Argument, ...]
     visible: dict[str, Tensor]
@@ -65,6 +67,11 @@ class _Graph:
 
 def _simplify(graph: _Graph) -> None:
     graph.program = simplify(graph.program)
+
+
+def _winograd(graph: _Graph) -> None:
+    if graph.frozen and not graph.machine.is_gpu:
+        graph.program = winograd(graph.program, graph.frozen)
 
 
 def _isolate_scatters(graph: _Graph) -> None:
@@ -135,6 +142,7 @@ class _Pass:
 
 PASSES = (
     _Pass("simplify", _simplify),
+    _Pass("winograd", _winograd),
     _Pass("isolate_scatters", _isolate_scatters, None),
     _Pass("fuse", _fuse, _fuse_nothing),
     _Pass("share_memory", _share_memory, None),

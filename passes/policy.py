@@ -101,6 +101,8 @@ class Policy:
     def _is_read_too_often(self, region: Region, tensor: Tensor, uses: Uses) -> bool:
         known, elements = self.profiles[tensor], hint(tensor.numel)
         loads = list(dict.fromkeys(load for load, _ in uses))
+        if known.length > 16 and known.reduces and len(loads) > 8:
+            return True  # so many contractions in one kernel leave each with tiles too small
         evaluations = sum(points(load.free) for load in loads)
         if evaluations <= 1.25 * elements:
             return False

@@ -113,7 +113,7 @@ def test_a_schedule_is_taken_by_the_kernels_that_have_its_knobs():
 
 
 def test_an_unknown_pass_or_knob_is_an_error():
-    with pytest.raises(SteeringError, match=r"'fusion'.*simplify, fuse"), steering(disabled=["fusion"]):
+    with pytest.raises(SteeringError, match=r"'fusion'.*simplify, .*fuse"), steering(disabled=["fusion"]):
         pass
     with pytest.raises(SteeringError, match="rows=3"), steering(schedule={"rows": 3}):
         compiled_sine(torch.randn(9))

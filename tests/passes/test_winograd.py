@@ -1,0 +1,42 @@
+import copy
+
+import pytest
+import torch
+from support import Compiled, relative_error
+from torch import nn
+
+from tilewright.passes.measures import operations
+
+
+def work_and_error(layer, x, **options):
+    compiled = Compiled(layer, **options)
+    error = relative_error(compiled(x), copy.deepcopy(layer).double()(x.double()))
+    return sum(operations(part.kernel) for part in compiled.parts), error
+
+
+@pytest.mark.parametrize(
+    ("shape", "padding", "channels_last"),
+    [((1, 96, 14, 14), 1, True), ((2, 100, 7, 9), 1, False), ((3, 96, 9, 8), 0, True)],
+)
+def test_a_frozen_3x3_convolution_takes_fewer_operations(shape, padding, channels_last):
+    layer = nn.Sequential(nn.Conv2d(shape[1], 96, 3, padding=padding), nn.BatchNorm2d(96), nn.ReLU()).eval()
+    x = torch.randn(shape).contiguous(
+        memory_format=torch.channels_last if channels_last else torch.contiguous_format
+    )
+    (work, error), (plain, _) = work_and_error(layer, x, freeze=True), work_and_error(layer, x)
+    assert work < 0.8 * plain and error < 2e-6
+
+
+@pytest.mark.parametrize("settings", [{"stride": 2}, {"dilation": 2}, {"groups": 2}, {"kernel_size": (3, 1)}])
+def test_other_convolutions_are_right(settings):
+    layer = nn.Conv2d(192, 192, **{"kernel_size": 3, "padding": 1, **settings})
+    assert work_and_error(layer, torch.randn(1, 192, 16, 16), freeze=True)[1] < 2e-6
+
+
+def test_symbolic_sizes():
+    layer = nn.Conv2d(96, 96, 3, padding=1)
+    compiled = Compiled(layer, dynamic=True, freeze=True)
+    for shape in ((2, 96, 12, 10), (3, 96, 9, 13)):
+        x = torch.randn(shape)
+        assert relative_error(compiled(x), copy.deepcopy(layer).double()(x.double())) < 2e-6
+    assert len(compiled.graphs) == 1
