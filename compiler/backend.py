@@ -13,6 +13,7 @@ import torch
 from torch import fx
 from torch._guards import tracing
 from torch._subclasses.fake_tensor import unset_fake_temporarily
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from tilewright.capture.errors import UnsupportedOpError
 from tilewright.capture.lower import lower
@@ -20,6 +21,7 @@ from tilewright.capture.recall import trace_or_recall
 from tilewright.capture.trace import Boxed, trace, values_for
 from tilewright.faults import FallbackWarning, describe_fault
 from tilewright.formats.choice import Sample
+from tilewright.ir.program import Origin
 from tilewright.options import OptionError, Options, parse_options
 from tilewright.passes.formats import FormatError
 from tilewright.passes.plan import Plan
@@ -34,6 +36,9 @@ log = logging.getLogger("tilewright")
 
 # Is shown the plan of each graph that gets compiled.
 Observer = Callable[[Plan, Engine], None]
+
+# Our backward kernels for attention have not been timed against the vendor's on these.
+UNTIMED_DEVICES = ("cuda",)
 
 _warned_devices: set[str] = set()
 
@@ -54,6 +59,7 @@ def compile_module(
     if options.freeze and any(isinstance(x, torch.nn.Parameter) and x.is_inference() for x in example_inputs):
         log.info("not freezing weights made in inference_mode: writes to them can't be seen")
         options = dataclasses.replace(options, freeze=False)
+    module.meta["vendor_attention"] = UNTIMED_DEVICES if options.library and not options.strict else ()
     values, decided = list(example_inputs), dict[str, Storage]()
 
     def compile_graph(graph: fx.GraphModule, static_inputs: Mapping[int, str]) -> Boxed:
@@ -67,6 +73,12 @@ def compile_module(
         # A format's budget is measured on the ATen graph.
         capture = trace if "auto" in repr(options.weights) else trace_or_recall
         return capture(module, example_inputs, compile_graph)
+    except GuardOnDataDependentSymNode as error:
+        reason = "it needs the value of a tensor while it is traced"
+        if options.strict:
+            raise UnsupportedOpError(Origin("this graph"), reason) from error
+        warnings.warn(f"This graph runs in eager: {reason}", FallbackWarning, stacklevel=2)
+        return module.forward
     finally:
         values.clear()  # a backward graph is compiled later, and must not keep the inputs alive
 

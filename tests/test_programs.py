@@ -534,3 +534,16 @@ def test_a_fault_raises_under_strict():
         compiled(doomed, strict=True)(torch.randn(4, 9))
     assert isinstance(raised.value.inner_exception, CompilerFault)
     assert_describes_the_fault(str(raised.value.inner_exception))
+
+
+def test_attention_that_needs_gradients_is_left_to_the_vendor_on_an_untimed_device(monkeypatch):
+    monkeypatch.setattr("tilewright.backend.UNTIMED_DEVICES", ("cpu",))
+    plans, x = record_plans(monkeypatch), torch.randn(1, 2, 8, 16, requires_grad=True)
+    for library in (True, False):
+        torch._dynamo.reset()
+        check(lambda x: F.scaled_dot_product_attention(x, x, x).sin(), (x,), library=library)
+    calls = [
+        any("_scaled_dot_product" in str(getattr(step, "target", "")) for step in plan.steps)
+        for plan in plans
+    ]
+    assert calls == [True, True, False, False]

@@ -1,5 +1,6 @@
 """Small programs, each written from the symptom of a public bug report against a tensor compiler."""
 
+import pytest
 import torch
 import torch.nn.functional as F
 from against_eager import check_built, no_fallback
@@ -463,3 +464,11 @@ def test_shared_parameter_gradient():
         return hidden
 
     return fn, [(leaf(3, 10, 12), leaf(4, 12))]
+
+
+def test_a_graph_that_cannot_be_traced_without_its_data_runs_in_eager():
+    x, sections = torch.randn(6, 2), torch.tensor(3)
+    compiled = torch.compile(torch.tensor_split, backend="tilewright", fullgraph=True)
+    with pytest.warns(UserWarning, match="needs the value of a tensor"):
+        pieces = compiled(x, sections)
+    assert len(pieces) == 3 and torch.equal(torch.cat(pieces), x)

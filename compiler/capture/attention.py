@@ -6,7 +6,7 @@ import contextlib
 import functools
 import math
 import types
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -86,11 +86,14 @@ def _plain_multi_head_forward(*args: Any, **kwargs: Any) -> Any:
 
 @contextlib.contextmanager
 def attention_as_plain_ops(module: fx.GraphModule) -> Iterator[None]:
-    """Rewrite a Dynamo graph, and put it back afterwards for whoever runs it in eager."""
-    rewritten = []
+    """Rewrite a Dynamo graph, and put it back afterwards for whoever runs it in eager.
+
+    On the devices in the graph's `meta["vendor_attention"]`, attention that needs gradients is left to ATen.
+    """
+    rewritten, left = [], module.meta.get("vendor_attention", ())
     for part in module.modules():
         if isinstance(part, fx.GraphModule):
-            nodes = [node for node in part.graph.nodes if _is_attention(node)]
+            nodes = [node for node in part.graph.nodes if _is_attention(node, left)]
             rewritten.append((part, [(node, node.target, node.kwargs) for node in nodes]))
             for node in nodes:
                 if node.target is F.multi_head_attention_forward:
@@ -111,13 +114,15 @@ def attention_as_plain_ops(module: fx.GraphModule) -> Iterator[None]:
                 part.recompile()
 
 
-def _is_attention(node: fx.Node) -> bool:
+def _is_attention(node: fx.Node, left: Collection[str]) -> bool:
     if node.target not in (F.scaled_dot_product_attention, F.multi_head_attention_forward):
         return False
     # A subclass, such as a nested or a distributed tensor, has its own idea of attention.
     examples = [source.meta.get("example_value") for source in (node, *node.all_input_nodes)]
     tensors = [x for x in examples if isinstance(x, Tensor)]
     if examples[0] is None or any(type(x) is not torch._subclasses.FakeTensor for x in tensors):
+        return False
+    if any(x.requires_grad and x.device.type in left for x in tensors) and torch.is_grad_enabled():
         return False
     return not any(depends_on_data(size) for x in tensors for size in x.shape)
 

@@ -94,6 +94,7 @@ def decompositions(training: bool) -> dict[Any, Rule]:
     known = decomposition_table
     rules = {op: known[op] for op in overloads(_BORROWED) if op in known}
     rules |= {op: partial(_on_floats, known[op]) for op in overloads(_BORROWED_FOR_FLOATS) if op in known}
+    rules |= {op: partial(_on_wide_floats, known[op]) for op in overloads("logspace") if op in known}
     rules |= {op: rule for names, rule in COMPOSITES.items() for op in overloads(names)}
     if not training:
         rules |= {op: partial(fused_forward, op) for op in overloads(_FUSED_ATTENTION)}
@@ -123,6 +124,12 @@ def _is_plain(x: Tensor) -> bool:
 def _on_floats(rule: Rule, *args: Any, **kwargs: Any) -> Any:
     dtype = kwargs.get("dtype") or getattr(args[0], "dtype", torch.float32)
     return rule(*args, **kwargs) if dtype.is_floating_point else NotImplemented
+
+
+def _on_wide_floats(rule: Rule, *args: Any, **kwargs: Any) -> Any:
+    """For an op that eager computes in 16 bits from operands that it has rounded."""
+    dtype = kwargs.get("dtype") or torch.get_default_dtype()
+    return rule(*args, **kwargs) if dtype in (torch.float32, torch.float64) else NotImplemented
 
 
 def _checked(check: Rule, *args: Any, **kwargs: Any) -> Any:
