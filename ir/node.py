@@ -106,6 +106,21 @@ def rewriter(rule: Rewriter | None = None, replace: dict[Any, Any] | None = None
     return rewrite
 
 
+def top_down(rule: Callable[[Any, Rewriter], Any]) -> Rewriter:
+    """A memoised rewrite in which `rule` sees a node first. If it gives None, the node's children are rewritten."""
+    done: dict[Any, Any] = {}
+
+    def rewrite(node: Any) -> Any:
+        if not isinstance(node, Node):
+            return node
+        if node not in done:
+            result = rule(node, rewrite)
+            done[node] = node.map(rewrite) if result is None else result
+        return done[node]
+
+    return rewrite
+
+
 def substitute(node: Any, replace: dict[Any, Any]) -> Any:
     """Swap nodes everywhere at once. An axis is also swapped where a reduction binds it."""
     return rewriter(replace=replace)(node) if replace else node

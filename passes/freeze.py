@@ -18,7 +18,7 @@ from tilewright.ir.expr import (
     where,
 )
 from tilewright.ir.index import Axis, Idx, Symbol, ceil_div, contiguous_strides, offset, product, stride_of
-from tilewright.ir.node import Node, rewriter, walk
+from tilewright.ir.node import Rewriter, rewriter, top_down, walk
 from tilewright.ir.program import Definition, Kernel, Program
 from tilewright.passes.axes import by_stride, split_axes
 from tilewright.passes.contraction import Contraction, contraction_of
@@ -60,20 +60,15 @@ class Freezer:
             return kernel
         kernel = kernel.map(rewriter(self._fold_scale))
         order = by_stride(kernel.axes, kernel.definitions[0].indices[0])
-        done: dict[Any, Any] = {}
 
-        def cut(node: Any) -> Any:
-            if not isinstance(node, Node) or isinstance(node, Tensor):
-                return node
-            if node not in done:
-                if isinstance(node, Reduce) and node.kind != "expsum" and (found := contraction_of(node)):
-                    left, right = (operand(x, found) for x in (found.left, found.right))
-                    done[node] = Reduce(node.kind, node.axes, (left * right,))
-                elif isinstance(node, Expr) and self._is_foldable(node) and not _is_plain(node):
-                    done[node] = self._store(node, _in_order(node, order), None, kernel)
-                else:
-                    done[node] = node.map(cut)
-            return done[node]
+        def frozen_part(node: Any, _: Rewriter) -> Any:
+            if isinstance(node, Reduce) and node.kind != "expsum" and (found := contraction_of(node)):
+                return Reduce(
+                    node.kind, node.axes, (operand(found.left, found) * operand(found.right, found),)
+                )
+            if isinstance(node, Expr) and self._is_foldable(node) and not _is_plain(node):
+                return self._store(node, _in_order(node, order), None, kernel)
+            return node if isinstance(node, Tensor) else None
 
         def operand(value: Expr, found: Contraction) -> Expr:
             across = [axis for axis in order if axis in value.free and axis not in found.reduced]
@@ -99,6 +94,7 @@ class Freezer:
             ]
             return self._store(value, outer + reduced, across[-1], kernel, panels_at=len(outer))
 
+        cut = top_down(frozen_part)
         return kernel.map(cut)
 
     def _is_constant(self, value: Expr) -> bool:

@@ -110,7 +110,8 @@ def _with_activations(step: Definition, packings: Mapping[Tensor, Packing]) -> l
 
 
 def _decoding(instance: Instance, packings: Mapping[str, Packing], machine: Machine) -> Instance:
-    operands, packed = {}, []
+    operands: dict[Tensor, Operand] = {}
+    packed = []
     for parameter, operand in instance.operands.items():
         if packing := packings.get(operand.memory.name):
             parts = packing.layout.tensors(parameter.name).values()

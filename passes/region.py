@@ -9,7 +9,7 @@ from typing import Any
 
 from tilewright.ir.expr import TRUE, Expr, Load, Reduce, Tensor, axes_in
 from tilewright.ir.index import Axis, Idx, digits, product, stride_of
-from tilewright.ir.node import Node, free_axes, rewriter, walk
+from tilewright.ir.node import Node, Rewriter, free_axes, rewriter, top_down, walk
 from tilewright.ir.program import Definition, Kernel
 from tilewright.passes.axes import find_split, scanned_axes
 from tilewright.passes.contraction import Contraction, contraction_of
@@ -119,24 +119,15 @@ class Region:
 
     def build(self) -> Kernel:
         values = {self.current(load): value for load, value in self._values.items()}
-        done: dict[Any, Any] = {}
 
-        def expand(node: Any) -> Any:
-            if not isinstance(node, Node) or isinstance(node, Tensor):
-                return node
-            if node not in done:
-                if isinstance(node, Load) and (definition := self.inlined.get(node.tensor)):
-                    # Simplifying in another order can give a use that was never seen in this form.
-                    value = (
-                        values[node]
-                        if node in values
-                        else inline(definition, node, self._fresh_axes(definition))
-                    )
-                    done[node] = expand(self.current(value))
-                else:
-                    done[node] = node.map(expand)
-            return done[node]
+        def inlined_value(node: Any, expand: Rewriter) -> Any:
+            if not (isinstance(node, Load) and (definition := self.inlined.get(node.tensor))):
+                return node if isinstance(node, Tensor) else None
+            # Simplifying in another order can give a use that was never seen in this form.
+            value = values[node] if node in values else inline(definition, node, self._fresh_axes(definition))
+            return expand(self.current(value))
 
+        expand = top_down(inlined_value)
         root, *hosted = (d.map(self.current).map(expand) for d in (self.root, *self.hosted))
         members = (*reversed(self.inlined.values()), self.root)
         origins = tuple(dict.fromkeys(origin for member in members for origin in member.origins))

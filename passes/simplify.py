@@ -20,6 +20,7 @@ from tilewright.ir.expr import (
 )
 from tilewright.ir.node import rewriter, walk
 from tilewright.ir.program import Call, Definition, Program, tensors_in
+from tilewright.passes.blame import blaming
 from tilewright.passes.contraction import contraction_of
 from tilewright.passes.inlining import inline
 
@@ -34,20 +35,27 @@ def simplify(program: Program) -> Program:
             inline(trivial[node.tensor], node) if isinstance(node, Load) and node.tensor in trivial else node
         )
 
+    def simplified(step: Definition) -> Definition:
+        if any(tensor in trivial for tensor in step.reads):
+            step = step.map(rewriter(forward))
+        if not step.is_map:
+            return step
+        step = _as_contraction(step, products)
+        if isinstance(step.value, Apply) and step.value.op == "mul":
+            products[step.tensor] = step
+        if not _is_trivial(step.value):
+            first = first_with.setdefault((step.indices, step.value), step.tensor)
+            if first is not step.tensor:
+                step = dataclasses.replace(step, value=load(first, step.indices))
+        if _is_trivial(step.value) and not _is_worth_reading(step, program):
+            trivial[step.tensor] = step
+        return step
+
     steps: list[Definition | Call] = []
     for step in program.steps:
-        if isinstance(step, Definition) and any(tensor in trivial for tensor in step.reads):
-            step = step.map(rewriter(forward))
-        if isinstance(step, Definition) and step.is_map:
-            step = _as_contraction(step, products)
-            if isinstance(step.value, Apply) and step.value.op == "mul":
-                products[step.tensor] = step
-            if not _is_trivial(step.value):
-                first = first_with.setdefault((step.indices, step.value), step.tensor)
-                if first is not step.tensor:
-                    step = dataclasses.replace(step, value=load(first, step.indices))
-            if _is_trivial(step.value) and not _is_worth_reading(step, program):
-                trivial[step.tensor] = step
+        if isinstance(step, Definition):
+            with blaming(step.tensor.name, step.origins):
+                step = simplified(step)
         steps.append(step)
     return _without_dead_steps(_without_final_copies(dataclasses.replace(program, steps=tuple(steps))))
 

@@ -339,12 +339,13 @@ def _worth_keeping(kernel: Kernel) -> set[Expr]:
     for total in filter(contraction_of, sums):
         products = walk(total.args[0], enter=lambda node: isinstance(node, Apply) and node.op == "mul")
         left_to_sum.update(x for x in products if is_decoded(x) and not reductions_in(x))
-    return {
+    kept: set[Expr] = {
         child
         for parent, passed, child in edges
         if isinstance(child, Apply) and (users[child] != passed or child.free < parent.free)
         if arithmetic(child) >= WORTH_KEEPING * (1 if child.free < parent.free else 2)
-    } - left_to_sum
+    }
+    return kept - left_to_sum
 
 
 def _name(kernel: Kernel) -> str:

@@ -27,7 +27,7 @@ class Packed:
         if op == "dot_bf16":
             return self._bf16(*args) if target.has_bf16_dots else None
         if op in ("dot_bytes", "dot_small_bytes"):
-            return self._bytes(*args, is_small=op == "dot_small_bytes") if target.byte_dots == 4 else None
+            return self._bytes(op == "dot_small_bytes", *args) if target.byte_dots == 4 else None
         if not (target.is_x86 and self.bits in _X86_PAIRS):
             return None
         halves = self._as(args[-1], "i16")
@@ -43,7 +43,7 @@ class Packed:
         )
         return self._as(kept, "i32")
 
-    def _bytes(self, unsigned: Value, signed: Value, total: Value, is_small: bool) -> Value:
+    def _bytes(self, is_small: bool, unsigned: Value, signed: Value, total: Value) -> Value:
         b = self.builder
         if self.target.is_x86:
             return self._call(f"x86.avx512.vpdpbusd.{self.bits}", total, total, unsigned, signed)

@@ -117,7 +117,7 @@ def _words(codes: torch.Tensor, layout: BitLayout, plane: Plane) -> torch.Tensor
     fields = units.unflatten(-1, (-1, len(shifts))).unbind(-1)
     words = torch.zeros_like(fields[0], memory_format=torch.contiguous_format)
     for field, shift in zip(fields, shifts, strict=True):
-        words |= field << shift  # type: ignore[operator]
+        words |= field << shift
     return words
 
 

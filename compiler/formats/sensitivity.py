@@ -22,7 +22,11 @@ from tilewright.passes.packing import Arrangement
 aten = torch.ops.aten
 
 PROBES = 4
-_PRODUCTS = {aten.mm.default: 0, aten.bmm.default: 0, aten.addmm.default: 1}  # the place of the left operand
+_PRODUCTS: dict[Any, int] = {
+    aten.mm.default: 0,
+    aten.bmm.default: 0,
+    aten.addmm.default: 1,
+}  # the place of the left operand
 _COPIES = (aten._to_copy.default, aten.clone.default, aten._unsafe_view.default)
 _CONVERT = torch.ops.prims.convert_element_type.default
 
