@@ -197,7 +197,7 @@ def quality(settings: Namespace) -> Iterator[Row]:
     """SmolLM2-135M-Instruct on 4 x 512 tokens of Python's documentation. Bits are per quantised weight."""
     judge = _Judge()
     yield {"weights": "fp32", **judge.scores(lambda ids: judge.model(ids, use_cache=False).logits)}
-    formats = ("int8g64", "int6g64", "int5g64", "int4g32", "nf4", "nvfp4", "mxfp4")
+    formats = ("int8g64", "int6g64", "int5g64", "int4g32")
     cases: list[tuple[str, dict[str, Any]]] = [
         (name, {"weights": SPARED_HEAD | {"*": name}}) for name in formats
     ]
@@ -227,16 +227,18 @@ def quantised_generate(settings: Namespace) -> Iterator[Row]:
         "eager": partial(eager.generate, **fixed),
         "eager, static": partial(eager.generate, **fixed, cache_implementation="static"),
     }
-    for activations in (None, "int8"):
+    kinds = [name for name in ("fp32", "int8") if re.search(settings.only, name)]
+    for name in kinds:
+        activations = None if name == "fp32" else name
         model, weights = load(SMOLLM, "AutoModelForCausalLM"), {"embed_tokens": "int8g32", "*": "int4g32"}
         model.forward = Compiled(
-            model.forward, weights=weights, activations=activations, **GENERATED_ONLY
+            model.forward, dynamic=None, weights=weights, activations=activations, **GENERATED_ONLY
         ).run
-        contenders[activations or "fp32"] = partial(model.generate, **fixed, cache_implementation="static")
-        contenders[activations or "fp32"]()
+        contenders[name] = partial(model.generate, **fixed, cache_implementation="static")
+        contenders[name]()
     times = time_in_turns(contenders)
     fastest_eager = min(times["eager"]["ms"], times["eager, static"]["ms"])
-    for name in ("fp32", "int8"):
+    for name in kinds:
         rates = {
             "tokens/s": 1e3 * new_tokens / times[name]["ms"],
             "against eager": fastest_eager / times[name]["ms"],
