@@ -25,7 +25,7 @@ from tilewright.ir.index import Axis, hint
 from tilewright.ir.program import Kernel
 from tilewright.passes.gpu_axes import with_a_row
 from tilewright.passes.gpu_dots import LEAST_SIDE, LONGEST_SIDE, Product, products_of, shared_bytes
-from tilewright.passes.gpu_space import MOST_THREADS, covering, gpu_space, whole_axes
+from tilewright.passes.gpu_space import MOST_THREADS, covering, gpu_space, is_worth_splitting, whole_axes
 from tilewright.passes.machine import Machine, gpu_machine
 from tilewright.passes.measures import points
 from tilewright.passes.schedule import Schedule, Space, block_key
@@ -149,7 +149,7 @@ def _by_rough_time(kernel: Kernel, machine: Machine, space: Space) -> list[Sched
     # Partial results are written and read again, which only a small result can afford.
     affordable = timing.bytes / 8 / (8 * max(points(kernel.axes), 1))
     splits = [n for n in space.choices.get("split", ())[:7] if n <= affordable]
-    moves += [{"split": splits}] if splits else []
+    moves += [{"split": splits}] if splits and is_worth_splitting(kernel) else []
     refined = []
     for schedule in sorted(varied(start, shapes) or varied(lean, shapes), key=rough)[
         : FINALISTS * (ROUNDS - 1)

@@ -46,6 +46,13 @@ def whole_axes(kernel: Kernel) -> frozenset[Axis]:
     return structure.inner.union(*revisited_axes(kernel).values(), *fed)
 
 
+def is_worth_splitting(kernel: Kernel) -> bool:
+    """Attention is, only when it decodes: with few queries and many keys."""
+    products = products_of(kernel)
+    outer = [p for p in products if not p.is_nested and any(other.is_nested for other in products)]
+    return all(hint(p.row.extent) <= 32 and hint(p.depth.extent) >= 512 for p in outer)
+
+
 class _GpuSpace:
     def __init__(self, kernel: Kernel, machine: Machine) -> None:
         self.kernel, self.machine, self.gpu = kernel, machine, machine.gpu
@@ -130,7 +137,7 @@ class _GpuSpace:
                 schedule[
                     block_key(max(shrinkable, key=lambda a: (a not in whole, schedule[block_key(a)])))
                 ] //= 2
-        if "split" in schedule:
+        if "split" in schedule and is_worth_splitting(self.kernel):
             schedule["split"] = self._split(schedule)
         return schedule
 

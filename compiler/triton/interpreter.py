@@ -19,8 +19,10 @@ from triton.runtime.interpreter import GridExecutor, TensorHandle, interpreter_b
 
 from tilewright.ir.errors import error_for
 from tilewright.ir.evaluator import OutOfBoundsError
+from tilewright.passes.gpu_codes import MX_ELEMENTS
 from tilewright.triton.expressions import FAULTS
 from tilewright.triton.module import Module, Parameter
+from tilewright.triton.orientation import MX_GROUP
 from tilewright.triton.repairs import Libdevice, as_tile, builder_repairs
 
 Spans = Sequence[tuple[int, int]]  # the first address of each tensor, and the one after its last
@@ -111,6 +113,19 @@ class _Language:
     @staticmethod
     def interleave(even: Any, odd: Any) -> Any:
         return tl.reshape(tl.join(even, odd), (*even.shape[:-1], 2 * even.shape[-1]))
+
+    @staticmethod
+    def dot_scaled(codes: Any, exponents: Any, element: str, other: Any, *rest: Any) -> Any:
+        """Triton 3.6 can't interpret it. The second operand's scales are always 1 here."""
+        data = codes.handle.data
+        if element == "e2m1":
+            data = np.stack([data & 15, data >> 4], -1).reshape(len(data), -1)
+        values = np.array(next(x for x, name in MX_ELEMENTS.items() if name == element).values, np.float32)[
+            data
+        ]
+        scales = np.exp2(exponents.handle.data.astype(np.float32) - 127).repeat(MX_GROUP, 1)
+        weights = as_tile(values * scales, tl.float32, values.shape)
+        return tl.dot(weights, other.to(tl.float32), *rest[2:], input_precision="ieee")
 
     def cumsum(self, tile: Any, axis: int) -> Any:
         return self.associative_scan(tile, axis, lambda a, b: a + b)

@@ -113,6 +113,7 @@ def driver(monkeypatch):
 
     device = mock.MagicMock()
     device.get_current_device.return_value = 0
+    device.get_current_target.return_value.warp_size = 32
     device.utils.get_device_properties.return_value = {"max_shared_mem": 232_448}
     device.utils.load_binary.return_value = (None, object(), 32, 0, 1024)  # no module to unload later
     monkeypatch.setattr(driver, "_active", device)
