@@ -52,7 +52,8 @@ def check(engine: TritonEngine, launch: Launch) -> Checked:
     widths = [
         (name[1], bits)
         for line, bits in access_widths(compiled).items()
-        if line <= len(lines) and (name := re.search(r"tl\.(?:load|store)\(\(*(\w+?)_ptr", lines[line - 1]))
+        if 0 < line <= len(lines)
+        and (name := re.search(r"tl\.(?:load|store)\(\(*(\w+?)_ptr", lines[line - 1]))
         if all(allowed.get(name[1], [False]))
     ]
     return Checked(

@@ -51,7 +51,7 @@ def access_widths(compiled: Any) -> dict[int, int]:
     line = 0
     for text in assembly(compiled).splitlines():
         if found := re.match(r"\s*\.loc\s+\d+ (\d+)", text):
-            line = int(found[1]) or line
+            line = int(found[1])
         elif found := re.search(r"\b(?:ld|st)\.global\S*?(?:\.v(\d))?\.[bfus](\d+) ", text):
             widths[line].append(int(found[1] or 1) * int(found[2]))
         elif found := re.search(r"cp\.async\.c[ag]\.shared\.global.*\], (0x[0-9a-f]+|\d+)", text):

@@ -32,6 +32,7 @@ from tilewright.ir.index import (
     Term,
     bounds,
     ceil_div,
+    minimum,
     nonnegative,
     product,
     terms,
@@ -141,7 +142,9 @@ class Expressions:
 
     def coarser(self, lane: Lane, run: int) -> Lane:
         """A lane with one position for each run of another's."""
-        coarse = Lane(f"{lane.name}_by_{run}", ceil_div(lane.extent, run), lane.width // run, False)
+        # In this form its mask shows Triton that whole vectors are valid.
+        extent = minimum(lane.width // run, ceil_div(uncut(lane), run))
+        coarse = Lane(f"{lane.name}_by_{run}", extent, lane.width // run, False)
         self.code.rank.setdefault(coarse, self.code.rank[lane])
         return coarse
 
