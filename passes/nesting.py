@@ -237,7 +237,9 @@ class _Nester:
         # With few rows there are registers to spare for more vectors.
         used = min(rows, reused[-1].width) if reused else 1
         if used <= rows // 2:
-            most = 4 if var in self.scratch.runs else 8  # a run holds its words in registers too
+            # A run holds its words in registers too, and integer sums are quick enough with one panel.
+            runs, _ = self.scratch.runs.get(var, (None, None))
+            most = 8 if runs is None else vectors if runs.largest else 4
             vectors *= max(min(registers // used, most) // vectors, 1)
         return dict.fromkeys(reused[-1:], rows), vectors
 
