@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 from tuning_harness import command, dashboard_trials, stored, wait_until
@@ -173,7 +174,9 @@ def test_ctrl_c_and_kill_lose_no_finished_trial_and_the_same_command_resumes(spe
 
     def stopped_by(number):
         count = len(stored(database))
-        with subprocess.Popen(arguments, start_new_session=True, **pipes) as sweep:
+        # A suite that runs in a shell's background ignores Ctrl-C, and so would its children.
+        heed_ctrl_c = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+        with subprocess.Popen(arguments, start_new_session=True, preexec_fn=heed_ctrl_c, **pipes) as sweep:
             wait_until(lambda: len(stored(database)) >= count + 2 or sweep.poll() is not None)
             seen = stored(database)
             os.killpg(sweep.pid, number)
