@@ -162,6 +162,7 @@ def test_a_point_that_fails_leaves_the_others_their_turn(spec, made_up, quick_ra
     assert "'columns' is not a dynamic dimension" in failed["message"]
 
 
+@pytest.mark.idle
 def test_ctrl_c_and_kill_lose_no_finished_trial_and_the_same_command_resumes(spec, database):
     """With a real worker and real timings."""
     (
