@@ -13,10 +13,10 @@ import numpy as np
 
 from tilewright.costmodel.analysis import Access, Analysis
 from tilewright.costmodel.sweeps import Sweep
-from tilewright.costmodel.tilings import CACHE_LINE, Tilings, overflow, product
+from tilewright.costmodel.tilings import Tilings, overflow, product
 from tilewright.costmodel.trees import Columns
 from tilewright.ir.expr import Reduce
-from tilewright.passes.machine import Machine
+from tilewright.passes.machine import CACHE_LINE, Machine
 from tilewright.passes.schedule import block_key
 
 FEATURES_VERSION = 1  # a trained model is of no use once a feature or the estimate changes its meaning

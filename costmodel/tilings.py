@@ -12,8 +12,6 @@ import numpy as np
 from tilewright.costmodel.analysis import Access, Analysis
 from tilewright.passes.schedule import block_key
 
-CACHE_LINE = 64
-
 
 def product(values: np.ndarray, mask: np.ndarray) -> np.ndarray:
     return np.where(mask, values, 1).prod(axis=-1)

@@ -99,7 +99,8 @@ def _can_merge(kernel: Kernel, outer: Axis, inner: Axis, repackable: frozenset[A
     merge = rewriter(replace={outer: merged // inner.extent, inner: merged % inner.extent})
 
     def enter(node: Any) -> bool:
-        return node not in by_row and getattr(node, "tensor", None) not in repackable
+        follows = getattr(node, "tensor", None) in repackable and pair <= node.free
+        return node not in by_row and not follows
 
     indices = [index for definition in kernel.definitions for index in definition.indices]
     for node in filter(enter, walk(*kernel.roots, enter=enter)):

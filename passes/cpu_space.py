@@ -7,7 +7,7 @@ import math
 from collections.abc import Iterator
 
 from tilewright.ir.expr import Expr
-from tilewright.ir.index import Axis, bounds, ceil_div, hint, stride_of
+from tilewright.ir.index import Axis, Idx, bounds, ceil_div, hint, stride_of
 from tilewright.ir.program import Kernel
 from tilewright.passes.axes import by_stride
 from tilewright.passes.contraction import Contraction
@@ -39,10 +39,6 @@ def _extent(axis: Axis) -> int:
 
 def _count(axis: Axis, block: int) -> int:
     return -(-_extent(axis) // block)
-
-
-def _has_panels(contraction: Contraction, vector: Axis) -> bool:
-    return any(is_panelled(x.indices[0], vector) for x in loads_in(contraction.left, contraction.right))
 
 
 class _Builder:
@@ -132,6 +128,17 @@ class _Builder:
             else few or self._is_on_integers(contraction)
         )
 
+    def _in_panels(self, index: Idx, vector: Axis) -> bool:
+        """An operand no wider than a register tile, with its rows one after another, is a single panel."""
+        strides = [stride_of(index, axis) for axis in self.structure.reduced]
+        width = ceil_div(vector.extent, self.lanes) * self.lanes
+        is_single = stride_of(index, vector) == 1 and width in strides and hint(width) <= self.panel
+        return is_single or is_panelled(index, vector)
+
+    def _has_panels(self, contraction: Contraction, vector: Axis) -> bool:
+        loads = loads_in(contraction.left, contraction.right)
+        return vector not in contraction.reduced and any(self._in_panels(x.indices[0], vector) for x in loads)
+
     def _sizes(self, axis: Axis) -> tuple[int, ...]:
         most = bounds(axis.extent)[1]
         if axis in self.stepwise or most <= 1:
@@ -203,7 +210,7 @@ class _Builder:
         under_reduction = not (outer.rows | outer.columns).isdisjoint(self.structure.reduced)
         is_chain = chained or under_reduction
         blocks, vector = (self._chain_default if is_chain else self._single_default)(outer)
-        panelled = vector is not None and _has_panels(outer, vector)
+        panelled = vector is not None and self._has_panels(outer, vector)
         knobs = {
             "vector": self.axes.index(vector) if vector else -1,
             "rows": REGISTER_ROWS,
@@ -213,7 +220,7 @@ class _Builder:
             ),
             "pack": int(not panelled),
             "unroll": 4 if panelled else 2,
-            "prefetch": int(panelled and bool(outer.rows)),
+            "prefetch": int(not is_chain and bool(outer.rows)),
             "grouped": int(self._should_group(outer)),
         }
         if knobs["grouped"] and is_decoded(outer.right):
@@ -271,7 +278,9 @@ class _Builder:
         if self.structure.ordered:
             vectors = dict.fromkeys(axis for axis in vectors if axis in own) or vectors
         if decoded := is_decoded(contraction.right):
-            vectors = dict.fromkeys(axis for axis in vectors if _has_panels(contraction, axis)) or vectors
+            vectors = (
+                dict.fromkeys(axis for axis in vectors if self._has_panels(contraction, axis)) or vectors
+            )
         for vector in vectors:
             pair = [
                 vector if vector in side else chosen
@@ -302,7 +311,7 @@ class _Builder:
     def _rows_outer(self, contraction: Contraction, blocks: Blocks, vector: Axis) -> bool:
         """The smaller block is the one to hold, unless the vector operand's panels stream from memory."""
         across, along = self._block_sides(contraction, blocks, vector)
-        return across > along and not _has_panels(contraction, vector)
+        return across > along and not self._has_panels(contraction, vector)
 
     def _candidate_sizes(self, axis: Axis, vector: Axis) -> list[int]:
         unit = self.panel if axis is vector else 1
@@ -348,7 +357,7 @@ class _Builder:
             return cycles + (TRANSPOSE_CYCLES if is_far_apart(offsets, depth) else 0)
         others = tuple(axis for axis in self.axes if axis in operand.free)
         for index in offsets:
-            if not is_panelled(index, vector):
+            if not self._in_panels(index, vector):
                 cost = access_cost(index, vector, others, self.lanes)
                 cycles += 0 if cost <= 1 and not reused else 2 + 1.5 * cost
         return cycles

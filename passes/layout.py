@@ -82,7 +82,9 @@ def _follow(axes: Sequence[Axis], loads: list[Load]) -> list[Axis]:
     """Reorder those axes that the widest load steps along as they are in its memory. The rest keep their places."""
 
     def stepped(x: Load) -> list[Axis]:
-        return [axis for axis in axes if stride_of(x.indices[0], axis)]
+        strides = {axis: stride_of(x.indices[0], axis) for axis in axes}
+        # Uneven steps say nothing of an order, except that they are outside a contiguous axis.
+        return [a for a in axes if strides[a] or (strides[a] is None and 1 in strides.values())]
 
     widest = max(loads, key=lambda x: points(stepped(x)), default=None)
     if widest is None:
@@ -92,13 +94,22 @@ def _follow(axes: Sequence[Axis], loads: list[Load]) -> list[Axis]:
     return [next(ordered) if axis in moved else axis for axis in axes]
 
 
+def _with_whole_dimensions(order: list[Axis], parts: list[list[Axis]]) -> list[Axis]:
+    """No user could step evenly along a dimension whose parts have changed places, so they are kept together."""
+    place = {axis: number for number, axis in enumerate(order)}
+    for axes in parts:
+        if axes != sorted(axes, key=order.index) and order[-1] not in axes[:-1]:
+            place |= dict.fromkeys(axes, max(map(order.index, axes)))
+    return sorted((axis for axes in parts for axis in axes), key=place.__getitem__)
+
+
 def _layout_in_order(definition: Definition, order: list[Axis]) -> Layout:
     tensor = definition.tensor
     memory = flat_tensor(tensor, tensor.numel)
     parts = [digits(index) or [] for index in definition.indices]
     if tuple(product(axis.extent for axis in axes) for axes in parts) != tensor.shape:
         return Layout(memory, lambda indices: offset(indices, contiguous_strides(tensor.shape)))
-    own = [axis for axis in order if axis in definition.axes]
+    own = _with_whole_dimensions([axis for axis in order if axis in definition.axes], parts)
     stride = dict(zip(own, contiguous_strides([axis.extent for axis in own]), strict=True))
 
     def locate(indices: Sequence[Idx]) -> Idx:

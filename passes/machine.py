@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from tilewright.ir.dtypes import DType
 from tilewright.passes.gpus import Gpu, gpu_named
 
+CACHE_LINE = 64  # bytes, on a CPU
+
 
 @dataclass(frozen=True)
 class Machine:

@@ -8,12 +8,12 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-import math
 from collections.abc import Callable
 from typing import Any
 
 from tilewright.ir.dtypes import DType
 from tilewright.ir.expr import TRUE, Apply, Expr, apply, const
+from tilewright.ir.index import Axis
 from tilewright.ir.node import free_axes, rewriter, substitute, walk
 from tilewright.ir.ops import identity
 from tilewright.ir.tile import (
@@ -35,14 +35,13 @@ from tilewright.ir.tile import (
 from tilewright.passes.axes import by_stride
 from tilewright.passes.machine import Machine
 from tilewright.passes.measures import arithmetic, loads_in
+from tilewright.passes.prefetching import prefetches
 from tilewright.passes.runs import run_statements
 from tilewright.passes.schedule import Schedule
 from tilewright.passes.scratch import Scratch
 from tilewright.passes.segments import Cutter, Segment
 from tilewright.passes.serial import serial_step
-from tilewright.passes.vectorise import crossing, is_panelled, size_of
-
-CACHE_LINE = 64
+from tilewright.passes.vectorise import crossing, size_of
 
 Loops = list[tuple[Lane, list[Segment]]]  # outermost first
 Placement = dict[Lane, Segment]
@@ -51,21 +50,25 @@ Body = Callable[[Placement], list[Statement]]
 
 def nest(program: TileProgram, machine: Machine, schedule: Schedule, preferred: str | None) -> TileProgram:
     scratch = Scratch(machine, schedule, preferred)
-    body = _Nester(scratch).block(scratch.assign_slots(program.body))
+    body = _Nester(scratch, program.grid).block(scratch.assign_slots(program.body))
     tensors = tuple(slot.tensor for slot in scratch.slots.values())
     return dataclasses.replace(program, body=body, scratch=tensors, views=tuple(scratch.words.views.items()))
 
 
 class _Nester:
-    def __init__(self, scratch: Scratch) -> None:
+    def __init__(self, scratch: Scratch, grid: tuple[Axis, ...]) -> None:
         self.scratch, self.schedule = scratch, scratch.schedule
         self.cut = Cutter()
+        self.counters = grid  # of the tasks and loops around the current statement
 
     def block(self, body: tuple[Statement, ...]) -> tuple[Statement, ...]:
         nested: list[Statement] = []
         for statement in body:
             if isinstance(statement, For | If):
+                around = self.counters
+                self.counters += (statement.axis,) if isinstance(statement, For) else ()
                 nested.append(dataclasses.replace(statement, body=self.block(statement.body)))
+                self.counters = around
             elif isinstance(statement, Assign) and isinstance(statement.value, Fold | Dot):
                 nested += self._reduction(statement, statement.value)
             elif isinstance(statement, Assign | Store):
@@ -168,15 +171,13 @@ class _Nester:
                 if isinstance(reduction, Fold):
                     term = at(reduction.value)
                     return [Assign(total, serial_step(total, term) if is_serial else apply(op, total, term))]
+                fetched = self._prefetches(var, reduction, outer, placed)
                 if runs:
-                    fetched = self._prefetches(
-                        placed, reduction.right, runs.right_scale, runs.right_offset, steps=runs.steps
-                    )
                     return [*fetched, *run_statements(runs, reduction, sums, total, at)]
                 left, right = at(reduction.left), at(reduction.right)
                 fuses = total.dtype is DType.f32 or (total.dtype.is_float and not is_serial)
                 value = apply("fma", left, right, total) if fuses else left * right + total
-                return [*self._prefetches(placed, reduction.left, reduction.right), Assign(total, value)]
+                return [*fetched, Assign(total, value)]
 
             return body
 
@@ -199,7 +200,15 @@ class _Nester:
                 body.append(Assign(total, Fold(op, folded, partial, total)))
             return [*body, self._set(var, total if start is nothing else apply(op, start, total), placed)]
 
-        return self._loops(outer, {}, tile)
+        if (panel := self.scratch.panels.get(var)) is None:
+            return self._loops(outer, {}, tile)
+        # The rows are innermost, and all their tiles use one panel.
+        vector, _ = outer[-2]
+
+        def stage_and_use(placed: Placement) -> list[Statement]:
+            return [*self._stage_panel(panel, vector, placed[vector]), *self._loops(outer[-1:], placed, tile)]
+
+        return self._loops(outer[:-1], {}, stage_and_use)
 
     def _dot_plan(self, statement: Assign, dot: Dot) -> tuple[Loops, Loops]:
         """The loops over register tiles, and the loops down the reduced lanes inside them."""
@@ -243,26 +252,33 @@ class _Nester:
             vectors *= max(min(registers // used, most) // vectors, 1)
         return dict.fromkeys(reused[-1:], rows), vectors
 
-    def _prefetches(
-        self, placed: Placement, *values: Expr | None, steps: tuple[Lane, ...] = ()
-    ) -> list[Statement]:
-        """While one tile's panels of a packed weight are in use, the next tile's are fetched at the same pace."""
-        vector = next((lane for lane, segment in placed.items() if segment.is_vector), None)
-        if not self.schedule["prefetch"] or vector is None:
+    def _prefetches(self, var: Var, dot: Dot, outer: Loops, placed: Placement) -> list[Prefetch]:
+        tiled = [lane for lane, segments in outer if any(segment.lanes for segment in segments)]
+        if not self.schedule["prefetch"] or not tiled:
             return []
-        starts = {lane: segment.start for lane, segment in placed.items()}
-        width = math.prod(lane.width for lane in placed[vector].lanes)
-        packed = [x for x in loads_in(*values) if is_panelled(x.indices[0], vector) and len(loads_in(x)) == 1]
-        # Within a run, each cache line is asked for. Elsewhere one line in each step is enough to lead the hardware.
-        columns = range(width, 2 * width, CACHE_LINE // 4) if steps else [width]
-        places = [
-            starts | {vector: starts[vector] + column} | dict(zip(steps, position, strict=True))
-            for column in columns
-            for position in itertools.product(*(range(lane.width) for lane in steps))
-        ]
-        return list(
-            dict.fromkeys(Prefetch(x.tensor, substitute(x.indices[0], at)) for x in packed for at in places)
+        streamed, *sharing = tiled[-2:]
+        runs, _ = self.scratch.runs.get(var, (None, None))
+        panel = self.scratch.panels.get(var)
+        values = (
+            dot.left,
+            dot.right,
+            panel and panel.value,
+            runs and runs.right_scale,
+            runs and runs.right_offset,
         )
+        loads = [x for x in loads_in(*values) if streamed in x.free and x.free.isdisjoint(sharing)]
+        steps = runs.steps if runs else ()
+        return prefetches(loads, streamed, sharing[0] if sharing else None, placed, self.counters, steps)
+
+    def _stage_panel(self, staging: Assign, lane: Lane, segment: Segment) -> list[Statement]:
+        """The part of an operand that the tiles at one place along the vector lane use."""
+        valid = segment.lanes[-1].extent + segment.span - segment.lanes[-1].width
+        part, slot = Lane(lane.name, valid, segment.span, False), self.scratch.slots[staging.var]
+        value = substitute(staging.value, {lane: segment.start + part})
+        write = Write(
+            slot.tensor, substitute(slot.offset, {lane: segment.start + part}), value, TRUE, None, False
+        )
+        return self._pointwise(Store(tuple(part if x is lane else x for x in staging.var.lanes), (write,)))
 
 
 def _field_lane(statement: Assign | Store, lanes: tuple[Lane, ...], vector: Lane) -> Lane | None:

@@ -52,6 +52,7 @@ class Scratch:
         self.preferred = preferred  # the name of the lane that contractions should run along, if they have it
         self.slots: dict[Var, Slot] = {}
         self.runs: dict[Var, tuple[Runs, Var | None]] = {}  # for a grouped dot, with the sums of its runs
+        self.panels: dict[Var, Assign] = {}  # for a dot that stages an operand a panel at a time
         self.words = Words()
         self._dot_lanes: dict[Var, Lane | None] = {}
 
@@ -170,8 +171,18 @@ class Scratch:
         var = Var(f"packed{len(self.slots)}", operand.dtype, lanes_of(operand))
         staging = Assign(var, operand)
         like = self.offsets(staging)
-        if in_panels:
-            self._place(var, lane, like, panel=self.schedule["vectors"] * width, inner=user.value.lanes)
+        if lane and in_panels:
+            # Each panel is finished with before the next, unless a loop around the dot can use them all again.
+            rows = [other for other in user.var.lanes if other is not lane]
+            in_turn = len(rows) == 1 and uses > self.schedule["rows"] and not self.schedule["rows_outer"]
+            in_turn = (
+                in_turn and _level_of(operand, levels) == len(levels) - 1 and user.var not in self.panels
+            )
+            panel = self.schedule["vectors"] * width
+            self._place(var, lane, like, panel, inner=user.value.lanes, one_panel=in_turn)
+            if in_turn:
+                self.panels[user.var] = staging
+                return var
         else:
             self._place(var, lane if along else depth if far_apart else self.vector_lane(staging), like)
         _hoist(staging, levels)
@@ -184,6 +195,7 @@ class Scratch:
         like: list[Idx] | None = None,
         panel: int = 0,
         inner: tuple[Lane, ...] = (),
+        one_panel: bool = False,
     ) -> None:
         """`lane` goes innermost. The others follow the widest access in `like`, but `inner` ones come last."""
         if var in self.slots or not var.lanes:
@@ -198,19 +210,20 @@ class Scratch:
         if lane:
             unit = self.machine.lanes(var.dtype)
             panel = min(panel or lane.width + unit, -(-lane.width // unit) * unit)
-            positions = [lane // panel, *positions, lane % panel]
-            sizes = [ceil_div(lane.width, panel), *sizes, panel]
+            positions = [0 if one_panel else lane // panel, *positions, lane % panel]
+            sizes = [1 if one_panel else ceil_div(lane.width, panel), *sizes, panel]
         tensor = dense_tensor(var.name, var.dtype, [product(sizes)])
         self.slots[var] = Slot(tensor, offset(positions, contiguous_strides(sizes)))
 
 
 def _hoist(statement: Assign, levels: Levels) -> None:
     """What does not change with a loop is computed before it."""
-    level, value = len(levels) - 1, statement.value
-    if not any(isinstance(node, Var) for node in walk(value)):
-        loops = [number for number, (axis, _) in enumerate(levels) if axis is not None]
-        level = min(
-            (number - 1 for number in loops if value.free.isdisjoint(a for a, _ in levels[number:])),
-            default=level,
-        )
-    levels[level][1].append(statement)
+    levels[_level_of(statement.value, levels)][1].append(statement)
+
+
+def _level_of(value: Expr, levels: Levels) -> int:
+    if any(isinstance(node, Var) for node in walk(value)):
+        return len(levels) - 1
+    loops = [number for number, (axis, _) in enumerate(levels) if axis is not None]
+    outside = (number - 1 for number in loops if value.free.isdisjoint(a for a, _ in levels[number:]))
+    return min(outside, default=len(levels) - 1)

@@ -24,6 +24,11 @@ class Segment:
         return any(lane.vector for lane in self.lanes)
 
     @property
+    def span(self) -> int:
+        """The positions in one tile."""
+        return math.prod(lane.width for lane in self.lanes)
+
+    @property
     def start(self) -> Idx:
         """The first position of the current tile."""
         return substitute(self.position, dict.fromkeys(self.lanes, 0))

@@ -183,7 +183,16 @@ def draws_dropout(op, case):
     return 0 < rate < 1 and kwargs.get("training", True)
 
 
-def check_op(op, dtype, samples=None, seed=0, dynamic=False, gradients=False, evaluator=False):
+def check_op(
+    op,
+    dtype,
+    samples=None,
+    seed=0,
+    dynamic=False,
+    gradients=False,
+    evaluator=False,
+    before_sample=lambda: None,
+):
     """A status, and the reason for it."""
     # Each run is seeded here, and the database's own seeding would hide an op from Dynamo.
     common_methods_invocations.wrapper_set_seed = lambda function, *args, **kwargs: function(*args, **kwargs)
@@ -198,6 +207,7 @@ def check_op(op, dtype, samples=None, seed=0, dynamic=False, gradients=False, ev
     for kind, group in zip(("sample", "error input"), groups, strict=False):
         numbers = random.Random(seed).sample(range(len(group)), min(samples or len(group), len(group)))
         for number in sorted(numbers):
+            before_sample()
             try:
                 found = check_sample(op, Case(op, group[number]), dynamic, evaluator)
                 reason = found if found and kind == "sample" else reason

@@ -10,6 +10,7 @@ Each op runs in a forked child, so a crash is a result like any other. An entry 
 
 import argparse
 import collections
+import functools
 import json
 import logging
 import multiprocessing
@@ -26,7 +27,7 @@ from torch.testing._internal.common_methods_invocations import op_db
 import tilewright.capture.trace  # noqa: F401  (imported once, before the forks)
 
 STATUSES = ("native", "fallback", "failing")
-TIMEOUT_S = 900
+SECONDS_PER_SAMPLE = 600  # then SIGALRM ends the child
 
 
 def entries(dtypes, names=(), count=None, seed=0):
@@ -42,14 +43,18 @@ def entries(dtypes, names=(), count=None, seed=0):
 def check_in_child(op, dtype, **options):
     fork = multiprocessing.get_context("fork")
     inbox, outbox = fork.Pipe(duplex=False)
-    child = fork.Process(target=lambda: outbox.send(check_op(op, getattr(torch, dtype), **options)))
+
+    def check():
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
+        restart_clock = functools.partial(signal.alarm, SECONDS_PER_SAMPLE)
+        restart_clock()
+        outbox.send(check_op(op, getattr(torch, dtype), before_sample=restart_clock, **options))
+
+    child = fork.Process(target=check)
     child.start()
     outbox.close()
     try:
-        if inbox.poll(TIMEOUT_S):
-            return inbox.recv()
-        child.kill()
-        return "failing", f"timed out after {TIMEOUT_S} s"
+        return inbox.recv()
     except EOFError:
         child.join()
         cause = signal.Signals(-child.exitcode).name if child.exitcode < 0 else f"status {child.exitcode}"
