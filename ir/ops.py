@@ -53,7 +53,7 @@ OPS: dict[str, Op] = {
     "after": Op(2, ANY, cost=0),  # the first operand; the second, of any type, is there for its checks
 }
 
-# Only a CPU's tile programs have these. Each adds products of the parts of two words to a total: see words.py.
+# Only a CPU's tile programs have these. Most add products of the parts of two words to a total: see words.py.
 _WORD = frozenset({DType.i32})
 WORD_OPS: dict[str, Op] = {
     "dot_bytes": Op(3, _WORD),  # unsigned bytes times signed ones
@@ -61,6 +61,7 @@ WORD_OPS: dict[str, Op] = {
     "dot_byte_pairs": Op(3, _WORD),  # into two 16-bit totals; no pair's sum may overflow
     "add_halves": Op(1, _WORD),  # of those two
     "dot_bf16": Op(3, frozenset({DType.f32})),
+    "times_power": Op(2, frozenset({DType.f32})),  # x * 2**n, given x and ROUNDER + n
 }
 ALL_OPS = OPS | WORD_OPS
 

@@ -51,7 +51,7 @@ Body = Callable[[Placement], list[Statement]]
 def nest(program: TileProgram, machine: Machine, schedule: Schedule, preferred: str | None) -> TileProgram:
     scratch = Scratch(machine, schedule, preferred)
     body = _Nester(scratch, program.grid).block(scratch.assign_slots(program.body))
-    tensors = tuple(slot.tensor for slot in scratch.slots.values())
+    tensors = tuple(dict.fromkeys(slot.tensor for slot in scratch.slots.values()))
     return dataclasses.replace(program, body=body, scratch=tensors, views=tuple(scratch.words.views.items()))
 
 

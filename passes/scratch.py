@@ -58,6 +58,7 @@ class Scratch:
 
     def assign_slots(self, body: tuple[Statement, ...]) -> tuple[Statement, ...]:
         """The body with the statements that stage operands added."""
+        self._last_use = _last_uses(body)
         staged = self._visit(body, [(None, [])])
         for statement in statements(staged):
             if isinstance(statement, Assign):
@@ -123,10 +124,21 @@ class Scratch:
                         statement = Assign(statement.var, dot)
                     left, right = (self._stage(x, statement, lane, levels) for x in (dot.left, dot.right))
                     statement = Assign(statement.var, Dot(dot.lanes, left, right, dot.start))
+                elif donor := self._finished_with(statement, lane):
+                    self.slots[statement.var] = self.slots[donor]
                 if lane in statement.var.lanes:
                     self._place(statement.var, lane, like=self.offsets(statement))
             done.append(statement)
         return tuple(done)
+
+    def _finished_with(self, statement: Assign, lane: Lane | None) -> Var | None:
+        """An operand whose place the result can take, so that a chain of maps stays in the nearest cache."""
+        var, value = statement.var, statement.value
+        if isinstance(value, Fold) or var in self.slots or lane is None:
+            return None
+        alike = (x for x in walk(value) if isinstance(x, Var) and x.dtype is var.dtype and x in self.slots)
+        spent = (x for x in alike if self._last_use.get(x) is statement and {*x.lanes} == {*var.lanes})
+        return next((x for x in spent if stride_of(self.slots[x].offset, lane) == 1), None)
 
     def _group(self, var: Var, dot: Dot, lane: Lane, levels: Levels) -> Dot:
         runs = in_runs(dot, lane, self.machine, self.words)
@@ -184,7 +196,7 @@ class Scratch:
                 self.panels[user.var] = staging
                 return var
         else:
-            self._place(var, lane if along else depth if far_apart else self.vector_lane(staging), like)
+            self._place(var, lane if along else self.vector_lane(staging), like)
         _hoist(staging, levels)
         return var
 
@@ -214,6 +226,20 @@ class Scratch:
             sizes = [1 if one_panel else ceil_div(lane.width, panel), *sizes, panel]
         tensor = dense_tensor(var.name, var.dtype, [product(sizes)])
         self.slots[var] = Slot(tensor, offset(positions, contiguous_strides(sizes)))
+
+
+def _last_uses(body: tuple[Statement, ...], outer: frozenset[Var] = frozenset()) -> dict[Var, Statement]:
+    """For each variable, the last statement that uses it in the block that first sets it."""
+    found: dict[Var, Statement] = {}
+    own: set[Var] = set()
+    for statement in body:
+        if isinstance(statement, For | If):
+            found |= _last_uses(statement.body, outer | own)
+        used = walk(*(x for inner in statements((statement,)) for x in operands(inner)))
+        found |= {x: statement for x in used if x in own}
+        if isinstance(statement, Assign) and statement.var not in outer:
+            own.add(statement.var)
+    return found
 
 
 def _hoist(statement: Assign, levels: Levels) -> None:

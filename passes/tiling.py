@@ -264,7 +264,7 @@ class _Tiler:
         if is_serial:
             lanes = tuple(lane for axis in group[0].axes for lane in self._lanes([axis], scope))
         before = dict(state)
-        keys = {m.args[0]: self._key(m.args[0], scope) for m in group if m.leader}
+        keys = {x: self._key(x, scope) for x in dict.fromkeys(m.args[0] for m in group if m.leader)}
         weights: dict[Reduce, tuple[Expr, Expr]] = {}
         for member in group:
             op, start, operand = COMBINERS[member.kind], state[member], member.args[-1]

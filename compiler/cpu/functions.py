@@ -12,11 +12,11 @@ from functools import cache
 from tilewright.ir.dtypes import DType
 from tilewright.ir.expr import Expr, apply, cast, const, where
 from tilewright.ir.tile import Var
+from tilewright.ir.words import ROUNDER
 
 ARGUMENT = Var("argument", DType.f32, ())
 
 _LN2_HIGH, _LN2_LOW = 0.693359375, -2.12194440e-4  # the first has few enough bits to multiply exactly
-_ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in the low bits
 
 
 def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
@@ -38,16 +38,13 @@ def _exp(x: Expr) -> Expr:
     # Masked scores are -inf. Computing their underflow would take a slow path on some CPUs.
     vanishes = x < -103.972084
     x = where(vanishes, 0.0, apply("min", x, 89.0))
-    rounded = apply("fma", x, math.log2(math.e), _ROUNDER)
-    count = rounded - _ROUNDER
+    rounded = apply("fma", x, math.log2(math.e), ROUNDER)
+    count = rounded - ROUNDER
     rest = apply("fma", count, -_LN2_LOW, apply("fma", count, -_LN2_HIGH, x))
     series = _polynomial(
         rest, (1.0, 1.0, 0.49999994, 0.166665196, 0.0416683927, 0.00836875569, 0.00138145173)
     )
-    # Two factors reach both the subnormal range and the top of the normal one.
-    half = apply("shr", _bits(rounded), 1)
-    first, second = (_from_bits(apply("shl", n, 23) + (127 << 23)) for n in (half, _bits(rounded) - half))
-    return where(vanishes, 0.0, series * first * second)
+    return where(vanishes, 0.0, apply("times_power", series, rounded))
 
 
 def _log(x: Expr) -> Expr:

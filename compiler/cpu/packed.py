@@ -1,9 +1,11 @@
-"""The instructions that some CPUs have for packed dot products and for small tables."""
+"""The instructions that some CPUs have for packed dot products, powers of two and small tables."""
 
 from __future__ import annotations
 
-from tilewright.cpu.builder import Builder, Value, integer, type_name
+from tilewright.cpu.builder import Builder, Value, constant, integer, type_name
 from tilewright.cpu.target import CpuTarget
+from tilewright.ir.dtypes import DType
+from tilewright.ir.words import ROUNDER
 
 _PURE = "nounwind willreturn memory(none)"
 _IN_ORDER = "nounwind willreturn memory(inaccessiblemem: readwrite)"
@@ -26,6 +28,8 @@ class Packed:
         args = b.alike(*args)
         if op == "dot_bf16":
             return self._bf16(*args) if target.has_bf16_dots else None
+        if op == "times_power":
+            return self._times_power(*args) if target.is_x86 and self.bits == 512 else None
         if op in ("dot_bytes", "dot_small_bytes"):
             return self._bytes(op == "dot_small_bytes", *args) if target.byte_dots == 4 else None
         if not (target.is_x86 and self.bits in _X86_PAIRS):
@@ -57,6 +61,13 @@ class Packed:
         # Arm takes the top bit for -128.
         low, top = (b.binary("and", unsigned, mask) for mask in (0x7F7F7F7F, ~0x7F7F7F7F))
         return b.binary("sub", signed_dot(total, low), signed_dot(integer(0, "i32", total.lanes), top))
+
+    def _times_power(self, value: Value, rounded: Value) -> Value:
+        count = self.builder.binary("fsub", rounded, constant(ROUNDER, DType.f32))
+        every_lane, current_rounding = integer(-1, "i16"), integer(4, "i32")
+        return self._call(
+            "x86.avx512.mask.scalef.ps.512", value, value, count, value, every_lane, current_rounding
+        )
 
     def _bf16(self, left: Value, right: Value, total: Value) -> Value:
         name = (
