@@ -20,6 +20,7 @@ from tilewright.passes.inplace import isolate_scatters, share_memory
 from tilewright.passes.launches import written_box
 from tilewright.passes.layout import Layouts
 from tilewright.passes.machine import Machine
+from tilewright.passes.narrowing import narrow
 from tilewright.passes.packing import Packing
 from tilewright.passes.registry import dump, registered, run_registered, steered
 from tilewright.passes.simplify import simplify
@@ -67,6 +68,10 @@ class _Graph:
 
 def _simplify(graph: _Graph) -> None:
     graph.program = simplify(graph.program)
+
+
+def _narrow(graph: _Graph) -> None:
+    graph.program = narrow(graph.program)
 
 
 def _winograd(graph: _Graph) -> None:
@@ -142,6 +147,7 @@ class _Pass:
 
 PASSES = (
     _Pass("simplify", _simplify),
+    _Pass("narrow", _narrow),
     _Pass("winograd", _winograd),
     _Pass("isolate_scatters", _isolate_scatters, None),
     _Pass("fuse", _fuse, _fuse_nothing),
