@@ -14,6 +14,7 @@ from tilewright.ir.program import Kernel
 from tilewright.options import Options
 from tilewright.passes.blame import blaming
 from tilewright.passes.canonical import Instance
+from tilewright.passes.grouping import suits_amx
 from tilewright.passes.machine import Machine
 from tilewright.passes.pipeline import Optimised
 from tilewright.passes.plan import Plan, make_plan
@@ -21,6 +22,7 @@ from tilewright.passes.ranges import Key, for_range, ranges_of
 from tilewright.passes.registry import steered
 from tilewright.passes.schedule import Schedule
 from tilewright.passes.scheduling import Scheduled, apply_schedule, space_of
+from tilewright.passes.structure import structure_of
 from tilewright.passes.vendor import VENDOR, has_vendor
 from tilewright.runtime.engine import Engine
 from tilewright.runtime.ranged import Run, by_range
@@ -36,8 +38,9 @@ def cost_model() -> Model:
 def predicted_schedule(
     kernel: Kernel, machine: Machine, options: Options, state: CacheState = HOT
 ) -> Schedule:
-    """With no timings, a GPU keeps the vendor's kernel. On a CPU ours are level with it or better."""
-    if machine.is_gpu and options.library and options.target != "interpreter" and has_vendor(kernel):
+    """With no timings, a GPU keeps the vendor's kernel. On a CPU ours are level with it or better, but for AMX."""
+    is_faster = machine.is_gpu or any(suits_amx(x, machine) for x in structure_of(kernel).contractions)
+    if is_faster and options.library and options.target != "interpreter" and has_vendor(kernel):
         return VENDOR
     return cost_model().best(kernel, machine, state)
 

@@ -11,7 +11,7 @@ from tilewright.ir.index import Axis, Div, Idx, Mod, bounds, hint, stride_of, te
 from tilewright.ir.node import free_axes, rewriter, walk
 from tilewright.ir.program import Kernel
 from tilewright.passes.contraction import contraction_of
-from tilewright.passes.measures import loads_in
+from tilewright.passes.measures import loads_in, reductions_in
 
 A = TypeVar("A", bound=Axis)
 
@@ -94,7 +94,8 @@ def _can_merge(kernel: Kernel, outer: Axis, inner: Axis, repackable: frozenset[A
     if any(len(pair.intersection(axes)) == 1 for axes in roles):
         return False
     # Each row of a contraction is addressed on its own, so there a division costs next to nothing.
-    by_row = {c.left for c in contractions if pair <= c.rows and len(reductions) == 1}
+    are_apart = len(contractions) == len(reductions) and not any(reductions_in(*r.args) for r in reductions)
+    by_row = {c.left for c in contractions if pair <= c.rows and are_apart}
     merged = Axis("merged", outer.extent * inner.extent)
     merge = rewriter(replace={outer: merged // inner.extent, inner: merged % inner.extent})
 

@@ -22,6 +22,7 @@ from tilewright.ir.node import Rewriter, rewriter, top_down, walk
 from tilewright.ir.program import Definition, Kernel, Program
 from tilewright.passes.axes import by_stride, split_axes
 from tilewright.passes.contraction import Contraction, contraction_of
+from tilewright.passes.grouping import suits_amx
 from tilewright.passes.inlining import inline
 from tilewright.passes.machine import Machine
 from tilewright.passes.measures import loads_in, points, size_in_bytes
@@ -73,6 +74,8 @@ class Freezer:
         def operand(value: Expr, found: Contraction) -> Expr:
             across = [axis for axis in order if axis in value.free and axis not in found.reduced]
             if not across or not self._is_constant(value) or points(across[-1:]) < 4:
+                return cut(value)
+            if suits_amx(found, self._machine):  # the vendor's kernel can't read panels
                 return cut(value)
             if not self._is_foldable(value):
                 # A weight that its user has packed stays packed, but its words and its scales go into panels.

@@ -16,13 +16,14 @@ from tilewright.ir.index import Axis, Idx, stride_of
 from tilewright.ir.node import rewriter, walk
 from tilewright.ir.tile import Dot, Fold, Lane, Var
 from tilewright.passes.axes import by_stride
-from tilewright.passes.contraction import factors
+from tilewright.passes.contraction import Contraction, factors
 from tilewright.passes.machine import Machine
 from tilewright.passes.measures import loads_in, points
 from tilewright.passes.words import Words, largest_code
 
 # A longer run would make a longer loop body, and lose more to cancellation between the two sums.
 RUNS = (32, 16, 8, 4)
+AMX_TILE = 16
 _ONE = const(1, DType.f32)
 
 
@@ -68,6 +69,12 @@ def has_int8_codes(operand: Expr) -> bool:
 
 def is_bf16_pair(left: Expr, right: Expr) -> bool:
     return all(x.dtype is DType.f32 and uncast(x).dtype is DType.bf16 for x in (left, right))
+
+
+def suits_amx(contraction: Contraction, machine: Machine) -> bool:
+    """Whether it fills the matrix unit's tiles, which multiply several times as fast as vectors do."""
+    is_large = min(map(points, (contraction.rows, contraction.columns, contraction.reduced))) >= AMX_TILE
+    return machine.amx and is_large and is_bf16_pair(contraction.left, contraction.right)
 
 
 @dataclass(frozen=True)

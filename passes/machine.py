@@ -22,6 +22,7 @@ class Machine:
     byte_dots: int = 0  # byte products that one CPU instruction adds up: 4, 2, or 0 for none
     bf16_dots: bool = False  # a CPU instruction multiplies pairs of bf16
     tf32: bool = False  # float32 products may run on a GPU's tensor cores
+    amx: bool = False  # the CPU has a matrix unit for bf16, which only the vendor's kernels use
 
     @property
     def gpu(self) -> Gpu:

@@ -6,7 +6,7 @@ import math
 from collections import Counter
 from collections.abc import Iterable
 
-from tilewright.ir.expr import Apply, Expr, Load, Reduce, Scan, Tensor
+from tilewright.ir.expr import Apply, Const, Expr, Indirect, Load, Reduce, Scan, Tensor
 from tilewright.ir.index import Axis, bounds, hint
 from tilewright.ir.node import walk
 from tilewright.ir.ops import ALL_OPS
@@ -65,3 +65,15 @@ def bytes_moved(kernel: Kernel) -> int:
         read[load.tensor] += points(load.free) * load.dtype.size
     written = sum(points(d.axes) * d.tensor.dtype.size for d in kernel.definitions)
     return written + sum(min(size, size_in_bytes(tensor)) for tensor, size in read.items())
+
+
+def can_raise(value: Expr) -> bool:
+    """For a bad index or an integer divisor of zero."""
+    for node in walk(value):
+        match node:
+            case Indirect():
+                return True
+            case Apply("quot" | "rem", (_, divisor)) if divisor.dtype.is_integer:
+                if not (isinstance(divisor, Const) and divisor.value):
+                    return True
+    return False

@@ -6,10 +6,11 @@ import dataclasses
 from collections import defaultdict
 from typing import Any
 
-from tilewright.ir.expr import TRUE, Apply, Indirect, Load, Scan, Tensor, dense_tensor, load
+from tilewright.ir.expr import TRUE, Indirect, Load, Scan, Tensor, dense_tensor, load
 from tilewright.ir.index import Axis, Idx, hint, nonnegative, stride_of, within
 from tilewright.ir.node import free_axes, rewriter, substitute, walk
 from tilewright.ir.program import Definition, Program
+from tilewright.passes.measures import can_raise
 
 Comb = tuple[Idx, Idx]  # the positions `step * i + first` of a dimension, as (step, first)
 
@@ -56,11 +57,7 @@ def _comb(index: Idx, size: Idx) -> Comb | None:
 
 def _can_be_partial(definition: Definition) -> bool:
     """A scan needs every position, and a bad index or divisor must raise wherever it is."""
-    return not any(
-        isinstance(node, Scan | Indirect)
-        or (isinstance(node, Apply) and node.op in ("quot", "rem") and node.dtype.is_integer)
-        for node in walk(definition.value)
-    )
+    return not can_raise(definition.value) and not any(isinstance(x, Scan) for x in walk(definition.value))
 
 
 def _narrowed(definition: Definition, combs: dict[int, Comb]) -> Definition:

@@ -11,7 +11,15 @@ from tilewright.ir.node import walk
 from tilewright.ir.program import Definition, Kernel
 from tilewright.passes.contraction import Contraction, contraction_of
 from tilewright.passes.machine import Machine
-from tilewright.passes.measures import arithmetic, fewest_points, loads_in, most_points, points, size_in_bytes
+from tilewright.passes.measures import (
+    arithmetic,
+    can_raise,
+    fewest_points,
+    loads_in,
+    most_points,
+    points,
+    size_in_bytes,
+)
 from tilewright.passes.profile import Profile
 from tilewright.passes.region import Region, Site, Uses
 from tilewright.passes.structure import revisited_axes
@@ -46,6 +54,8 @@ class Policy:
             return "more than one kernel uses it"
         if self._is_read_too_often(region, tensor, uses):
             return "its user reads each element several times"
+        if can_raise(definition.value) and sum(points(load.free) for load, _ in uses) < hint(tensor.numel):
+            return "its user reads a part, and a bad index or divisor in the rest must raise"
         if folded:
             return None
         objections = (self._objection_at(region, definition, load, site) for load, site in uses)

@@ -45,6 +45,7 @@ class CpuTarget:
 
     def machine(self, threads: int) -> Machine:
         dots: dict[str, Any] = {"byte_dots": self.byte_dots, "bf16_dots": self.has_bf16_dots}
+        dots["amx"] = "+amx-bf16" in self.features
         return Machine(False, threads, self.vector_bytes, self.registers, *_cache_sizes(), **dots)
 
 

@@ -230,3 +230,16 @@ def test_the_tiles_of_bf16_dots_give_the_right_answer_on_any_cpu(monkeypatch):
         x = x.contiguous(memory_format=torch.channels_last) if layer is convolution else x
         assert relative_error(compiled(x), copy.deepcopy(layer).double()(x.double())) < 2**-8
         assert any("dot_bf16" in to_text(part.program) for part in compiled.parts)
+
+
+@pytest.mark.parametrize("freeze", [False, True])
+def test_a_cpu_with_amx_leaves_large_bf16_products_to_the_vendor(monkeypatch, freeze):
+    machine = CpuTarget.machine
+    monkeypatch.setattr(CpuTarget, "machine", lambda *args: dataclasses.replace(machine(*args), amx=True))
+    for dtype, rows, calls in ((torch.bfloat16, 40, 1), (torch.bfloat16, 2, 0), (torch.float32, 40, 0)):
+        layer, x = torch.nn.Linear(64, 96).to(dtype), torch.randn(rows, 64).to(dtype)
+        compiled = Compiled(layer, dynamic=False, freeze=freeze, library=True)
+        assert relative_error(compiled(x), copy.deepcopy(layer).double()(x.double())) < 2**-8
+        ((plan, _),) = compiled.graphs
+        assert len(plan.steps) - len(plan.launches) == calls
+        assert not (calls and plan.launches)  # nothing repacks the weight

@@ -61,3 +61,9 @@ def test_a_bad_index_raises_in_a_row_that_is_not_read():
     compiled = Compiled(lambda table, ids: table[ids][0] * 2)
     with pytest.raises(IndexError):
         compiled(torch.randn(4, 8), torch.tensor([1, 9]))
+
+
+def test_a_zero_divisor_raises_in_a_row_that_is_not_read():
+    compiled = Compiled(lambda x, y: (x // y)[:2] * 2)
+    with pytest.raises((RuntimeError, ZeroDivisionError)):
+        compiled(torch.arange(4), torch.tensor([1, 2, 3, 0]))
