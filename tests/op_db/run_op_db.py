@@ -9,8 +9,10 @@ Each op runs in a forked child, so a crash is a result like any other. An entry 
 """
 
 import argparse
+import atexit
 import collections
 import functools
+import gc
 import json
 import logging
 import multiprocessing
@@ -100,6 +102,8 @@ def warm_up(options):
     """Pay for lazy imports once, and not in every child."""
     check_op(next(op for op in op_db if op.full_name == "addmm"), torch.float32, **options | {"samples": 1})
     torch._dynamo.reset()
+    gc.freeze()  # or each child would copy the whole heap by collecting it
+    atexit.register(gc.unfreeze)
 
 
 def main(argv=None):
