@@ -71,7 +71,7 @@ def compile_module(
 
     try:
         # A format's budget is measured on the ATen graph.
-        capture = trace if "auto" in repr(options.weights) else trace_or_recall
+        capture = trace if options.chooses_formats else trace_or_recall
         return capture(module, example_inputs, compile_graph)
     except GuardOnDataDependentSymNode as error:
         reason = "it needs the value of a tensor while it is traced"

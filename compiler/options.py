@@ -58,8 +58,16 @@ class Options:
         )
         self._check_formats()
 
+    @property
+    def _patterns(self) -> Mapping[str, str | None]:
+        return self.weights if isinstance(self.weights, Mapping) else {"": self.weights}
+
+    @property
+    def chooses_formats(self) -> bool:
+        return AUTO in self._patterns.values()
+
     def _check_formats(self) -> None:
-        patterns = self.weights if isinstance(self.weights, Mapping) else {"": self.weights}
+        patterns = self._patterns
         self._require(
             "weights", all(isinstance(key, str) for key in patterns), "a format, or formats by pattern"
         )
@@ -80,7 +88,7 @@ class Options:
         if len(budgets) > 1:
             raise OptionError("give one of the options 'weight_bits' and 'weight_error', not both")
         needs = {
-            **dict.fromkeys(budgets, ("weights='auto'", AUTO in patterns.values())),
+            **dict.fromkeys(budgets, ("weights='auto'", self.chooses_formats)),
             **dict.fromkeys(("activations", "free_weights"), ("the option 'weights'", bool(self.weights))),
             "hadamard": ("the option 'activations'", bool(self.activations)),
         }

@@ -21,7 +21,7 @@ Array = np.ndarray[Any, Any]
 COMBINE: dict[str, np.ufunc] = {"add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum}
 
 
-def torch_type(dtype: DType) -> torch.dtype:
+def torch_dtype(dtype: DType) -> torch.dtype:
     return getattr(torch, dtype.torch_name)
 
 
@@ -36,7 +36,7 @@ def as_array(tensor: torch.Tensor) -> Array:
 
 
 def _as_tensor(array: Array, dtype: DType) -> torch.Tensor:
-    return torch.from_numpy(np.array(array)).view(torch_type(dtype))
+    return torch.from_numpy(np.array(array)).view(torch_dtype(dtype))
 
 
 def constant(value: Scalar, dtype: DType) -> Array:
@@ -86,7 +86,7 @@ _OPS: dict[str, Callable[..., Any]] = {
 def pointwise(op: str, args: Sequence[Array], source: DType, result: DType) -> Array:
     """`source` is the type of the last operand."""
     if op == "cast":
-        return as_array(_as_tensor(args[0], source).to(torch_type(result)))
+        return as_array(_as_tensor(args[0], source).to(torch_dtype(result)))
     if op == "bitcast":
         return args[0].view(numpy_type(result))
     if op in _OPS:

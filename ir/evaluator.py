@@ -94,7 +94,7 @@ def flat_views(
         length = storage.nbytes() // size - start
         if all(node in known for node in walk(declared) if isinstance(node, Symbol)):
             length = min(length, evaluate(declared.span, known))
-        view = torch.empty(0, dtype=arithmetic.torch_type(declared.dtype))
+        view = torch.empty(0, dtype=arithmetic.torch_dtype(declared.dtype))
         views.append(view.set_(storage, start, (max(length, 0),), (1,)))
     return views
 
@@ -294,7 +294,7 @@ class _Frame:
         return tuple(evaluate(index, self.symbols) for index in indices)
 
     def allocate(self, tensor: Tensor, contents: torch.Tensor | None) -> torch.Tensor:
-        dtype = arithmetic.torch_type(tensor.dtype)
+        dtype = arithmetic.torch_dtype(tensor.dtype)
         result = torch.empty_strided(self.sizes(tensor.shape), self.sizes(tensor.strides), dtype=dtype)
         as_array(result)[...] = (
             arithmetic.unspecified(tensor.dtype) if contents is None else as_array(contents)

@@ -277,7 +277,7 @@ class _Builder:
         vectors = dict.fromkeys(axis for axis in (*own[:1], *sides[1][:1], row, column, reduced[0]) if axis)
         if self.structure.ordered:
             vectors = dict.fromkeys(axis for axis in vectors if axis in own) or vectors
-        if decoded := is_decoded(contraction.right):
+        if is_decoded(contraction.right):
             vectors = (
                 dict.fromkeys(axis for axis in vectors if self._has_panels(contraction, axis)) or vectors
             )
@@ -293,8 +293,6 @@ class _Builder:
                 # One operand's block stays in L2 while the other streams past it.
                 across, along = self._block_sides(contraction, blocks, vector)
                 held = (along if self._rows_outer(contraction, blocks, vector) else across) + self.panel
-                if decoded and not (self._should_group(contraction) and across <= 4 * FEW_ROWS):
-                    held = across + along  # the decoded block stays there too
                 size = 1 if self._is_on_integers(contraction) else self.dtype.size
                 room = max(self.machine.l2_bytes // 2 // size // held, 64)
                 for depth in depths:

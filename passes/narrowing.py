@@ -26,7 +26,7 @@ def narrow(program: Program) -> Program:
             readers: dict[int, Any] = {place: steps[place] for place in users[step.tensor]}
             loads = [x for user in readers.values() for x in user.loads if x.tensor is step.tensor]
             if (combs := _combs(step.tensor, loads)) and _can_be_partial(step):
-                old, step = step.tensor, _narrowed(step, combs)
+                old, step = step.tensor, _part_of(step, combs)
                 for place, user in readers.items():
                     steps[place] = _reading(user, old, step.tensor, combs)
         steps[position] = step
@@ -60,7 +60,7 @@ def _can_be_partial(definition: Definition) -> bool:
     return not can_raise(definition.value) and not any(isinstance(x, Scan) for x in walk(definition.value))
 
 
-def _narrowed(definition: Definition, combs: dict[int, Comb]) -> Definition:
+def _part_of(definition: Definition, combs: dict[int, Comb]) -> Definition:
     tensor, indices = definition.tensor, list(definition.indices)
     shape, moved = list(tensor.shape), {}
     for dim, (step, first) in combs.items():

@@ -8,7 +8,7 @@ CPU:
     rows_outer     1: a row of register tiles at a time; 0: a column at a time
     pack           1: copy the vector operand into panels even where it could be read in place
     unroll         of a contraction's innermost loop
-    prefetch       1: fetch the next panel of a packed weight while this one is in use
+    prefetch       1: fetch the streaming operand's next register tile while this one is in use
     order          numbers the orders in which tasks cover the axes; 0 is that of the result's memory
     serial         how many of the last axes in that order are a loop inside each task
 GPU:

@@ -14,10 +14,10 @@ import torch
 import triton.testing
 
 from tilewright.costmodel.gpu_problems import TIMING_COLUMNS, problem_of
+from tilewright.ir.arithmetic import torch_dtype
 from tilewright.passes.canonical import Operand
 from tilewright.passes.plan import Launch, Part
 from tilewright.passes.scheduling import apply_schedule, space_of
-from tilewright.runtime.engine import torch_dtype
 from tilewright.triton.engine import TritonEngine
 
 SCHEDULES = 16  # of each problem

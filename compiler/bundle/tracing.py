@@ -28,10 +28,10 @@ from tilewright.bundle.symbols import program_with, signature_with
 from tilewright.capture.layouts import memory_order
 from tilewright.capture.lower import lower
 from tilewright.capture.sizes import SYMBOLIC, Sizes, expression
+from tilewright.ir.arithmetic import torch_dtype
 from tilewright.ir.expr import Tensor
 from tilewright.ir.index import Symbol
 from tilewright.ir.program import Program
-from tilewright.runtime.engine import torch_dtype
 from tilewright.sources.exported import first_line, quietly, user_inputs
 from tilewright.sources.model import Model, ModelError, is_tensor
 

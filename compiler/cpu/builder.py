@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from tilewright.ir.dtypes import DType, Scalar
 
+PURE = "nounwind willreturn memory(none)"  # the attributes of a function that only computes
 _FLOATS = {DType.f32: "float", DType.f64: "double", DType.f16: "half"}
 
 

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from tilewright.cpu.builder import Builder, Value, constant, element_of, integer
+from tilewright.cpu.builder import PURE, Builder, Value, constant, element_of, integer
 from tilewright.ir.dtypes import DType
 
 _FLOAT_BINARY = {"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv"}
 _FLOAT_BINARY |= {"lt": "fcmp olt", "le": "fcmp ole", "eq": "fcmp oeq", "ne": "fcmp une"}
 _FLOAT_INTRINSICS = {name: name for name in ("sqrt", "floor", "ceil", "trunc")}
 _FLOAT_INTRINSICS |= {"abs": "fabs", "round": "roundeven", "fma": "fmuladd"}
-_PURE = "nounwind willreturn memory(none)"
 
 # Whether the code may call a function of torch's own library that takes vectors of so many bytes.
 Linkable = Callable[[str, int], bool]
@@ -61,14 +60,14 @@ class Instructions:
         whole_range = name not in ("sinh", "cosh", "asinh", "acosh", "log1p", "fmod")
         if whole_range and self._is_linkable(vector, lanes * (4 if single else 8)):
             wide = [b.widen(x, lanes) for x in args]
-            result = b.call(vector, wide[0], *wide, attributes=_PURE)
+            result = b.call(vector, wide[0], *wide, attributes=PURE)
             return result if first.lanes else b.extract(result, 0)
         results = [
             b.call(
                 name + "f" * single,
                 Value("", first.element),
                 *(b.extract(x, lane) for x in args),
-                attributes=_PURE,
+                attributes=PURE,
             )
             for lane in range(max(first.lanes, 1))
         ]

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from tilewright.cpu.builder import Builder, Value, constant, integer, type_name
+from tilewright.cpu.builder import PURE, Builder, Value, constant, integer, type_name
 from tilewright.cpu.target import CpuTarget
 from tilewright.ir.dtypes import DType
 from tilewright.ir.words import ROUNDER
 
-_PURE = "nounwind willreturn memory(none)"
 _IN_ORDER = "nounwind willreturn memory(inaccessiblemem: readwrite)"
 _X86_PAIRS = {256: "avx2.pmadd.ub.sw", 512: "avx512.pmaddubs.w.512"}
 _X86_HALVES = {256: "avx2.pmadd.wd", 512: "avx512.pmaddw.d.512"}
@@ -96,4 +95,4 @@ class Packed:
         return self.builder.value(f"bitcast {vector} to {type_name(element, lanes)}", element, lanes)
 
     def _call(self, name: str, like: Value, *args: Value) -> Value:
-        return self.builder.call(f"llvm.{name}", like, *args, attributes=_PURE)
+        return self.builder.call(f"llvm.{name}", like, *args, attributes=PURE)

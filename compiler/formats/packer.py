@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 
 from tilewright.formats.rounding import Rounded, round_to, values_of
-from tilewright.ir.arithmetic import torch_type
+from tilewright.ir.arithmetic import torch_dtype
 from tilewright.passes.formats import PER_TENSOR, Format, FormatError, Half, Plane, Scale, Table
 from tilewright.passes.packing import ROTATED_BLOCK, Arrangement, BitLayout, Packing
 
@@ -60,7 +60,7 @@ def check_weight(name: str, weight: torch.Tensor, format: Format) -> None:
     if not math.isfinite(largest):
         raise FormatError(f"can't store {name} as {format.name}: it holds NaN or infinite values")
     limit = torch.finfo(
-        torch_type(format.element.dtype) if isinstance(format.element, Half) else torch.bfloat16
+        torch_dtype(format.element.dtype) if isinstance(format.element, Half) else torch.bfloat16
     )
     if largest > limit.max:
         raise FormatError(f"can't store {name} as {format.name}: it holds a value as large as {largest:.3g}")
@@ -82,7 +82,7 @@ def is_freed(weight: torch.Tensor) -> bool:
 def pack(packing: Packing, weight: torch.Tensor, allocate: Allocator) -> tuple[torch.Tensor, ...]:
     """In the order of the packing's results."""
     layout, element = packing.layout, packing.layout.format.element
-    parts = {name: allocate(length, torch_type(dtype)) for name, (dtype, length) in layout.parts.items()}
+    parts = {name: allocate(length, torch_dtype(dtype)) for name, (dtype, length) in layout.parts.items()}
 
     def place(name: str, rows: slice, items: torch.Tensor) -> None:
         items = F.pad(items, (0, 0, 0, -items.shape[1] % layout.panel))

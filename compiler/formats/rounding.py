@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from tilewright.ir.arithmetic import torch_type
+from tilewright.ir.arithmetic import torch_dtype
 from tilewright.passes.formats import E4M3, PER_TENSOR, Float, Format, Half, Integer, Scale, Table
 
 Scaled = Integer | Float | Table
@@ -29,7 +29,7 @@ def round_to(x: torch.Tensor, format: Format, dim: int) -> Rounded:
     """Groups run along `dim`, which is not negative."""
     element = format.element
     if isinstance(element, Half):
-        return Rounded(x.to(torch_type(element.dtype)))
+        return Rounded(x.to(torch_dtype(element.dtype)))
     length = x.shape[dim]
     groups = _grouped(x.float(), format.group_size(length), dim)
     within = list(range(groups.dim())) if format.group == PER_TENSOR else [dim + 1]

@@ -9,7 +9,6 @@ from typing import Protocol
 
 import torch
 
-from tilewright.ir.dtypes import DType
 from tilewright.ir.index import Symbol
 from tilewright.passes.machine import Machine
 from tilewright.passes.plan import Launch
@@ -43,7 +42,3 @@ class Engine(Protocol):
     def source(self, launch: Launch) -> str: ...
 
     def allocate_weight(self, size: int, dtype: torch.dtype) -> torch.Tensor: ...
-
-
-def torch_dtype(dtype: DType) -> torch.dtype:
-    return getattr(torch, dtype.torch_name)

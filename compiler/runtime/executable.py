@@ -13,12 +13,13 @@ from typing import Any
 import torch
 
 from tilewright.cpu.arena import WORTH_HUGE_PAGES, prefer_huge_pages
+from tilewright.ir.arithmetic import torch_dtype
 from tilewright.ir.expr import Tensor
 from tilewright.ir.index import Idx, Index, Symbol, bounds
 from tilewright.ir.program import Argument, Call, Opaque, View, leaves
 from tilewright.passes.measures import size_in_bytes
 from tilewright.passes.plan import Launch, Plan, VendorCall
-from tilewright.runtime.engine import Engine, Pinned, Runner, torch_dtype
+from tilewright.runtime.engine import Engine, Pinned, Runner
 from tilewright.runtime.sizes import python_source, symbol_sources
 
 Step = Call | list[Launch]

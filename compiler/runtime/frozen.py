@@ -22,10 +22,11 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
 from tilewright.formats import packer
+from tilewright.ir.arithmetic import torch_dtype
 from tilewright.ir.expr import Tensor
 from tilewright.passes.packing import Packing
 from tilewright.passes.plan import Launch
-from tilewright.runtime.engine import Engine, Pinned, Runner, torch_dtype
+from tilewright.runtime.engine import Engine, Pinned, Runner
 
 Tensors = tuple[torch.Tensor, ...]
 

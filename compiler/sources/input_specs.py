@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
+from tilewright.ir.arithmetic import torch_dtype
 from tilewright.ir.dtypes import DType
 from tilewright.options import OptionError
-from tilewright.runtime.engine import torch_dtype
 from tilewright.sources.model import Model, check_sizes, model_of, parameters_of, random_tensor
 
 MAX_RANK = 16

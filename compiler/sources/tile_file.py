@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from tilewright.bundle.constants import torch_op
+from tilewright.ir.arithmetic import torch_dtype
 from tilewright.ir.evaluator import run_program
 from tilewright.ir.expr import Apply, Indirect, Load, Reduce, Tensor
 from tilewright.ir.index import Axis, Idx, Symbol, bounds, evaluate, nonnegative
@@ -18,7 +19,6 @@ from tilewright.ir.node import free_axes, walk
 from tilewright.ir.parser import ParseError, parse
 from tilewright.ir.program import Call, Definition, Kernel, Opaque, Program
 from tilewright.ir.verifier import VerificationError, verify
-from tilewright.runtime.engine import torch_dtype
 from tilewright.sources.bounds import BoundsError, check_bounds
 from tilewright.sources.model import Model, ModelError, check_sizes, random_tensor
 from tilewright.sources.text import read_text

@@ -16,9 +16,9 @@ from tilewright.cpu.target import CpuTarget, named_targets
 from tilewright.cpu.threads import driver_source
 from tilewright.formats.packer import pack
 from tilewright.formats.quantized import dequantize, quantize
+from tilewright.ir.arithmetic import torch_dtype
 from tilewright.ir.index import product
 from tilewright.ir.printer import to_text
-from tilewright.runtime.engine import torch_dtype
 
 TARGETS = named_targets()
 

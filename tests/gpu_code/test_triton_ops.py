@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from tilewright.ir.arithmetic import torch_type
+from tilewright.ir.arithmetic import torch_dtype
 from tilewright.ir.dtypes import DType
 from tilewright.ir.expr import TRUE, Apply, const, dense_tensor, load
 from tilewright.ir.ops import FOLDS, OPS
@@ -41,7 +41,7 @@ def edges(dtype):
 
 
 def vector(numbers, dtype):
-    return torch.tensor(numbers, dtype=torch_type(dtype))
+    return torch.tensor(numbers, dtype=torch_dtype(dtype))
 
 
 def pointwise(operands, build):

@@ -5,6 +5,7 @@ import torch
 from support import Compiled, relative_error
 from torch import nn
 
+from tilewright.passes.axes import by_stride
 from tilewright.passes.measures import operations
 
 
@@ -40,3 +41,14 @@ def test_symbolic_sizes():
         x = torch.randn(shape)
         assert relative_error(compiled(x), copy.deepcopy(layer).double()(x.double())) < 2e-6
     assert len(compiled.graphs) == 1
+
+
+def test_the_next_layers_read_whole_rows_of_channels():
+    convolutions = nn.Conv2d(96, 96, 1), nn.Conv2d(96, 96, 3, padding=1), nn.Conv2d(96, 96, 3, 2, padding=1)
+    compiled = Compiled(
+        nn.Sequential(*(x for layer in convolutions for x in (layer, nn.ReLU()))), freeze=True
+    )
+    compiled(torch.randn(1, 96, 14, 14))
+    for part in compiled.parts[:-1]:
+        stored = part.kernel.definitions[0]
+        assert by_stride(stored.axes, stored.indices[0])[-1].extent == 96
