@@ -274,7 +274,7 @@ class _Nester:
         """The part of an operand that the tiles at one place along the vector lane use."""
         valid = segment.lanes[-1].extent + segment.span - segment.lanes[-1].width
         part, slot = Lane(lane.name, valid, segment.span, False), self.scratch.slots[staging.var]
-        value = substitute(staging.value, {lane: segment.start + part})
+        value = substitute(self.scratch.resolve(staging.value), {lane: segment.start + part})
         write = Write(
             slot.tensor, substitute(slot.offset, {lane: segment.start + part}), value, TRUE, None, False
         )

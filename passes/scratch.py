@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
+from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
@@ -59,6 +60,7 @@ class Scratch:
     def assign_slots(self, body: tuple[Statement, ...]) -> tuple[Statement, ...]:
         """The body with the statements that stage operands added."""
         self._last_use = _last_uses(body)
+        self._assignments = Counter(x.var for x in statements(body) if isinstance(x, Assign))
         staged = self._visit(body, [(None, [])])
         for statement in statements(staged):
             if isinstance(statement, Assign):
@@ -134,7 +136,7 @@ class Scratch:
     def _finished_with(self, statement: Assign, lane: Lane | None) -> Var | None:
         """An operand whose place the result can take, so that a chain of maps stays in the nearest cache."""
         var, value = statement.var, statement.value
-        if isinstance(value, Fold) or var in self.slots or lane is None:
+        if isinstance(value, Fold) or self._assignments[var] > 1 or lane is None:
             return None
         alike = (x for x in walk(value) if isinstance(x, Var) and x.dtype is var.dtype and x in self.slots)
         spent = (x for x in alike if self._last_use.get(x) is statement and {*x.lanes} == {*var.lanes})

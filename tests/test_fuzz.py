@@ -6,7 +6,7 @@ import os
 import random
 
 import torch
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
 from random_programs import RandomProgram
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -104,5 +104,7 @@ def check(seed):
 
 @settings(max_examples=EXAMPLES, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 @given(st.integers(0, 2**32))
+@example(18510)  # a staged panel is read from scratch
+@example(18697)  # a running total must not take the place of its term
 def test_random_programs_match_eager(seed):
     check(seed)
