@@ -100,7 +100,8 @@ def _can_merge(kernel: Kernel, outer: Axis, inner: Axis, repackable: frozenset[A
     merge = rewriter(replace={outer: merged // inner.extent, inner: merged % inner.extent})
 
     def enter(node: Any) -> bool:
-        follows = getattr(node, "tensor", None) in repackable and pair <= node.free
+        # A weight with only one of the axes would have to grow. A contraction decodes such parts as it goes.
+        follows = getattr(node, "tensor", None) in repackable and (bool(contractions) or pair <= node.free)
         return node not in by_row and not follows
 
     indices = [index for definition in kernel.definitions for index in definition.indices]

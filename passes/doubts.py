@@ -16,7 +16,7 @@ from tilewright.passes.contraction import contraction_of
 from tilewright.passes.freeze import Freezer
 from tilewright.passes.layout import Layouts
 from tilewright.passes.machine import Machine
-from tilewright.passes.measures import reductions_in
+from tilewright.passes.measures import points, reductions_in
 
 Predictor = Callable[[Kernel], float]  # the seconds of a nameless kernel
 
@@ -24,13 +24,16 @@ Predictor = Callable[[Kernel], float]  # the seconds of a nameless kernel
 MARGIN = 1.25
 
 
-def is_doubtful(kernel: Kernel) -> bool:
-    """Attention is not, since apart it needs memory for all its scores. Nor is a kernel whose sizes may change."""
+def is_doubtful(kernel: Kernel, machine: Machine) -> bool:
+    """Not if apart it needs memory for all its scores or logits. Nor is a kernel whose sizes may change."""
     reductions = reductions_in(*kernel.roots)
     nested = reductions_in(*(arg for reduction in reductions for arg in reduction.args))
+    inner = list(filter(contraction_of, nested))
+    unstored = (points(r.free) * r.dtype.size for r in inner if not r.free.issubset(kernel.axes))
     is_attention = any(r.kind == "expsum" and contraction_of(r) for r in reductions)
+    saves_memory = is_attention or any(2 * size > machine.l2_bytes for size in unstored)
     is_symbolic = any(isinstance(node, Symbol) for node in kernel.nodes)
-    return any(map(contraction_of, nested)) and not is_attention and not is_symbolic
+    return bool(inner) and not saves_memory and not is_symbolic
 
 
 class Judge:
@@ -40,7 +43,7 @@ class Judge:
 
     def keeps(self, fused: Kernel, apart: Callable[[], Sequence[Kernel]], by_rules: bool) -> bool:
         """Whether to keep the fused kernel. Repeated layers are judged once."""
-        if not (self._predict and is_doubtful(fused)):
+        if not (self._predict and is_doubtful(fused, self._machine)):
             return by_rules
         if (nameless := self._nameless(fused)) not in self._verdicts:
             gain = sum(self._predict(self._nameless(kernel)) for kernel in apart()) / self._predict(nameless)

@@ -19,14 +19,16 @@ SMALL = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "nu
 
 @torch.no_grad()
 def test_a_causal_model_decodes_with_a_cache(tmp_path):
-    config = transformers.LlamaConfig(**SMALL, vocab_size=96, num_key_value_heads=1, tie_word_embeddings=True)
+    config = transformers.LlamaConfig(
+        **SMALL, vocab_size=128, num_key_value_heads=1, tie_word_embeddings=True
+    )
     model = transformers.LlamaForCausalLM(config).eval()
     model.save_pretrained(tmp_path / "llama")
     opened = open_model(tmp_path / "llama", sizes={"length": 9})
     build(opened, Options(freeze=True, strict=True), all_ranges=False).bundle.save(tmp_path / "llama.tw")
     bundle = tilewright.load(tmp_path / "llama.tw")
 
-    ids = torch.randint(96, (2, 260))
+    ids = torch.randint(128, (2, 260))
     first = bundle(ids[:, :250])
     logits, cache = [first.logits], first.past_key_values
     for position in range(250, 260):  # past the cache's first capacity
@@ -35,7 +37,7 @@ def test_a_causal_model_decodes_with_a_cache(tmp_path):
     with pytest.raises(InputError, match=r"expected the shape \[2, 261\]"):
         bundle(ids[:, :1], torch.ones(2, 1, dtype=torch.int64), past_key_values=cache)
     with pytest.raises(IndexError):
-        bundle(ids[:, :1] + 96, past_key_values=cache)
+        bundle(ids[:, :1] + 128, past_key_values=cache)
     assert cache.get_seq_length() == 260
 
     generate = runpy.run_path(Path(__file__).parents[2] / "examples/decode.py")["generate"]
@@ -44,7 +46,7 @@ def test_a_causal_model_decodes_with_a_cache(tmp_path):
 
     # The table is there once for lookups and once packed, and both graphs share all the rest.
     stored = sum(x.numel() for x in bundle.contents.weights.values())
-    assert stored < 1.1 * (sum(x.numel() for x in model.parameters()) + 96 * 32)
+    assert stored < 1.1 * (sum(x.numel() for x in model.parameters()) + 128 * 32)
 
 
 WHISPER = {"d_model": 32, "encoder_layers": 1, "decoder_layers": 1, "max_source_positions": 20}

@@ -175,6 +175,6 @@ def test_logsumexp_keeps_infinities(target):
 
 @pytest.mark.parametrize("target", ["cpu", "interpreter"])
 def test_cross_entropy_never_stores_the_logits(target):
-    x, weight, labels = torch.randn(64, 48), torch.randn(3000, 48) / 7, torch.randint(3000, (64,))
+    x, weight, labels = torch.randn(192, 48), torch.randn(3000, 48) / 7, torch.randint(3000, (192,))
     compiled = check(lambda x, w, y: F.cross_entropy(F.linear(x, w), y), x, weight, labels, target=target)
     assert compiled.largest_written < 3000
