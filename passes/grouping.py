@@ -138,7 +138,7 @@ def _bf16_runs(dot: Dot, words: Words) -> Runs | None:
     found = _in_words(
         Dot(dot.lanes, uncast(dot.left), uncast(dot.right), dot.start), _by_depth(dot), 2, words
     )
-    return Runs(found[0], "dot_bf16") if found else None
+    return Runs(found[0], "dot_bf16") if found and found[0].lanes else None
 
 
 def _by_depth(dot: Dot) -> tuple[Lane, ...]:

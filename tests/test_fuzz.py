@@ -34,8 +34,9 @@ def random_engine(rng):
     # LLVM splits vectors that are wider than the host's, so any CPU runs the tiles of AVX-512 and of NEON.
     vector_bytes, registers = rng.choice(((32, 16), (32, 16), (64, 32), (16, 32)))
     threads = rng.choice((1, 2, 16))
+    bf16_dots = engine.machine.bf16_dots or vector_bytes == 64
     engine.machine = dataclasses.replace(
-        engine.machine, vector_bytes=vector_bytes, registers=registers, threads=threads
+        engine.machine, vector_bytes=vector_bytes, registers=registers, threads=threads, bf16_dots=bf16_dots
     )
     return engine
 

@@ -19,6 +19,7 @@ from tilewright.formats.quantized import dequantize, quantize
 from tilewright.ir.arithmetic import torch_dtype
 from tilewright.ir.index import product
 from tilewright.ir.printer import to_text
+from tilewright.passes.steering import steering
 
 TARGETS = named_targets()
 
@@ -230,6 +231,9 @@ def test_the_tiles_of_bf16_dots_give_the_right_answer_on_any_cpu(monkeypatch):
         x = x.contiguous(memory_format=torch.channels_last) if layer is convolution else x
         assert relative_error(compiled(x), copy.deepcopy(layer).double()(x.double())) < 2**-8
         assert any("dot_bf16" in to_text(part.program) for part in compiled.parts)
+    x = torch.randn(30, 64).bfloat16()
+    with steering(schedule={"block_k": 2, "grouped": 1}):  # a block of one pair
+        assert relative_error(Compiled(linear)(x), copy.deepcopy(linear).double()(x.double())) < 2**-8
 
 
 @pytest.mark.parametrize("freeze", [False, True])
