@@ -37,8 +37,9 @@ from tilewright.passes.schedule import Schedule, tile_points, tile_shapes
 
 Features = dict[str, float]
 
-# A schedule counts as spilling from this probability. Passing over a good one costs less than taking a bad one.
-SPILL_RISK = 0.12
+# A schedule counts as spilling from this risk. Passing over a good one costs less than taking a bad one.
+SPILL_RISK = 0.2
+RISK_OF_FULL_REGISTERS = 0.25  # adds to the learnt probability, which has few spills to learn from
 SHARED_FLOOR = 1024  # bytes, added before a ratio is taken: many kernels use none
 _KINDS = ("mma", "wgmma", "tcgen05", "mfma")
 
@@ -187,8 +188,8 @@ def predict_usage(forests: Mapping[str, Forest], rows: Sequence[Features]) -> li
     columns = dict.fromkeys(forests["registers"].names, np.zeros(len(rows), np.float32)) | columns_of(rows)
     demand = columns["demand"] * np.exp(forests["registers"].predict(columns))
     shared = (columns["shared bound"] * np.exp(forests["shared"].predict(columns)) - SHARED_FLOOR).clip(min=0)
-    is_risky = forests["spills"].predict(columns) >= SPILL_RISK
-    spills = np.where(is_risky, np.maximum(4 * (demand - columns["limit"]), 4), 0)
+    risk = forests["spills"].predict(columns) + RISK_OF_FULL_REGISTERS * demand / columns["limit"]
+    spills = np.where(risk >= SPILL_RISK, np.maximum(4 * (demand - columns["limit"]), 4), 0)
     return [
         Usage(*map(float, row))
         for row in zip(np.minimum(demand, columns["limit"]), spills, shared, strict=True)
