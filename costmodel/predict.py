@@ -94,7 +94,7 @@ class Model:
         if machine.is_gpu:
             return gpu.best(kernel, machine, self.gpu_forests)
         space = space_of(kernel, machine)
-        if operations(kernel) + bytes_moved(kernel) < LEAST_WORK or not self._understands(space, machine):
+        if operations(kernel) + bytes_moved(kernel) < LEAST_WORK or not self._understands(space):
             return space.default
         better = itertools.takewhile(lambda x: x != space.default, self._ranked(kernel, machine, cache))
         finalists = [*better, space.default]
@@ -118,11 +118,11 @@ class Model:
     def _has_met(self, machine: Machine) -> bool:
         return all(self.ranking.has_seen(*pair) for pair in machine_features(machine).items())
 
-    def _understands(self, space: Space, machine: Machine) -> bool:
-        """Of a knob that it has never seen it knows nothing. What `grouped` does depends on the instruction set."""
+    def _understands(self, space: Space) -> bool:
+        """Of a knob that it has never seen it knows nothing. Nor can it tell which blocks break up `grouped` runs."""
         knobs = space.choices.keys() - map(block_key, space.axes)
         is_trained = all(knob in self.ranking.names for knob in knobs - STRUCTURAL_KNOBS)
-        return is_trained and ("grouped" not in knobs or self._has_met(machine))
+        return is_trained and "grouped" not in knobs
 
     def _ranked(self, kernel: Kernel, machine: Machine, cache: CacheState) -> Iterator[Schedule]:
         """A space has millions of schedules, so this climbs from the default."""

@@ -30,8 +30,8 @@ RANKING: dict[str, Any] = {
     "outlier": 0.04,
 }
 LEVEL: dict[str, Any] = {
-    "trees": 200,
-    "max_depth": 4,
+    "trees": 300,
+    "max_depth": 5,
     "eta": 0.05,
     "colsample_bytree": 0.3,
     "subsample": 0.7,

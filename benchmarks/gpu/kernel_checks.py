@@ -46,11 +46,14 @@ def check(engine: TritonEngine, launch: Launch) -> Checked:
     contractions = [c for part in launch.parts for c in structure_of(part.kernel).contractions if c.rows]
     threads, lines = launcher.settings.warps * gpu.warp_size, launcher.source.splitlines()
     allowed: dict[str, list[bool]] = defaultdict(list)
+    element_bits = {}
     for program in launcher.module.programs:
         for tensor, offset in _accesses(program):
             allowed[tensor.name].append(_could_be_wide(offset, tensor, threads))
+            element_bits[tensor.name] = 8 * tensor.dtype.size
+    # The line table gives some loads to the next line. One that is narrower than an element can't be this tensor's.
     widths = [
-        (name[1], bits)
+        (name[1], min((x for x in bits if x >= element_bits[name[1]]), default=0))
         for line, bits in access_widths(compiled).items()
         if 0 < line <= len(lines)
         and (name := re.search(r"tl\.(?:load|store)\(\(*(\w+?)_ptr", lines[line - 1]))

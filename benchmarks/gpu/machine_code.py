@@ -45,8 +45,8 @@ def main_loop(compiled: Any) -> list[str]:
     return min(with_products, key=len, default=[text for text in texts if text != "NOP"])
 
 
-def access_widths(compiled: Any) -> dict[int, int]:
-    """For each line of the source that loads or stores through pointers, its narrowest instruction in bits."""
+def access_widths(compiled: Any) -> dict[int, list[int]]:
+    """For each line of the source that loads or stores through pointers, the bits of each instruction."""
     widths: dict[int, list[int]] = defaultdict(list)
     line = 0
     for text in assembly(compiled).splitlines():
@@ -60,4 +60,4 @@ def access_widths(compiled: Any) -> dict[int, int]:
             r"\s*(?:buffer|global)_(?:load|store)_[us]?(byte|short|dword)(?:x(\d))?", text
         ):
             widths[line].append(_BITS[found[1]] * int(found[2] or 1))
-    return {line: min(found) for line, found in widths.items()}
+    return widths

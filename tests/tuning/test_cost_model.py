@@ -154,8 +154,9 @@ def test_weights_from_memory_are_predicted_to_be_slower():
 
 def test_a_knob_that_was_never_trained_on_keeps_the_default():
     model, space = load_model(), space_of(matmul_kernel(64, 64, 64), MACHINE)
-    assert model._understands(space, MACHINE)
-    assert not model._understands(space.with_knobs({"novel": (0, 1)}), MACHINE)
+    assert model._understands(space)
+    assert not model._understands(space.with_knobs({"novel": (0, 1)}))
+    assert not model._understands(space.with_knobs({"grouped": (0, 1)}))
 
 
 def test_the_shipped_model_ranks_its_corpus_better_than_the_heuristic():
