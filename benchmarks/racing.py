@@ -41,10 +41,12 @@ def _race(workload: Workload, names: list[str], settings: Namespace) -> Row:
         want = found["eager"]["answer"]
         found = {name: _checked(name, result, want, workload) for name, result in found.items()}
         samplers = {name: lanes[name].sample for name in names if "error" in found[name]}
+        before = measure_peaks()
         times = as_rows(sample_in_turns(samplers, ENOUGH_SECONDS, PAUSE_SECONDS))
     work = {name: result.pop("work", None) for name, result in found.items()}
-    peaks = measure_peaks()
-    for name in filter(work.get, times):
+    # A peak that is taken in a slow moment is no bound. Nor is that of fp32 a bound for bf16.
+    peaks = max(before, measure_peaks(), key=lambda x: x.flops)
+    for name in filter(work.get, times) if workload.dtype is torch.float32 else ():
         times[name]["least ms"] = 1e3 * sum(peaks.least_seconds(*kernel) for kernel in work[name])
     return {name: found[name] | times.get(name, {}) for name in names}
 

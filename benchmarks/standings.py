@@ -61,7 +61,7 @@ def tables(rows: list[Row]) -> dict[str, list[Row]]:
         times, searched = _times(row), row.get(SEARCH, {})
         share = (
             {"share of the roofline": f"{searched['least ms'] / searched['ms']:.0%}"}
-            if "ms" in searched
+            if "least ms" in searched
             else {}
         )
         fastest = next(name for name, time in times.items() if time == times[FASTEST])

@@ -12,7 +12,8 @@ from typing import Any
 
 import torch
 
-from tilewright.cpu.arena import WORTH_HUGE_PAGES, prefer_huge_pages
+from tilewright.cpu.arena import WORTH_HUGE_PAGES
+from tilewright.cpu.results import empty_result
 from tilewright.ir.arithmetic import torch_dtype
 from tilewright.ir.expr import Tensor
 from tilewright.ir.index import Idx, Index, Symbol, bounds
@@ -199,11 +200,11 @@ class Writer:
     def _allocate(self, tensor: Tensor) -> str:
         place = f"dtype={self._global(torch_dtype(tensor.dtype))}, device={self._global(self.engine.device)}"
         variable = self._declare(tensor.name)
+        is_large = self.engine.device.type == "cpu" and _may_be_large(tensor)
+        empty = self._global(empty_result) if is_large else "empty_strided"
         self.lines.append(
-            f"{variable} = empty_strided({self._sizes(tensor.shape)}, {self._sizes(tensor.strides)}, {place})"
+            f"{variable} = {empty}({self._sizes(tensor.shape)}, {self._sizes(tensor.strides)}, {place})"
         )
-        if self.engine.device.type == "cpu" and _may_be_large(tensor):
-            self.lines.append(f"{self._global(prefer_huge_pages)}({variable})")
         return variable
 
     def _watched(self, line: str, position: int) -> None:
