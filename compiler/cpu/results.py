@@ -8,7 +8,6 @@ from __future__ import annotations
 import contextlib
 import sys
 from collections import deque
-from collections.abc import Sequence
 
 import torch
 
@@ -16,20 +15,20 @@ from tilewright.cpu.arena import WORTH_HUGE_PAGES, prefer_huge_pages
 
 MOST_KEPT_BYTES = 128 << 20
 
+empty_on_cpu = torch._C._dynamo.guards._empty_strided_cpu  # skips the dispatcher, which takes a microsecond
+
 # Two, since a loop still holds one result while it computes the next.
 _kept: deque[torch.UntypedStorage] = deque(maxlen=2)
 
 
-def empty_result(
-    shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, device: torch.device
-) -> torch.Tensor:
+def empty_result(shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
     span = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
     size = span * dtype.itemsize if all(shape) else 0
     is_worth_keeping = WORTH_HUGE_PAGES <= size <= MOST_KEPT_BYTES
     if is_worth_keeping and (storage := _take_unused(size)) is not None:
-        result = torch.empty(0, dtype=dtype, device=device).set_(storage, 0, shape, strides)
+        result = torch.empty(0, dtype=dtype, device="cpu").set_(storage, 0, shape, strides)
     else:
-        result = torch.empty_strided(shape, strides, dtype=dtype, device=device)
+        result = empty_on_cpu(shape, strides, dtype)
         prefer_huge_pages(result)
     if is_worth_keeping:
         _kept.append(result.untyped_storage())

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from tilewright.cpu.arena import WORTH_HUGE_PAGES
-from tilewright.cpu.results import empty_result
+from tilewright.cpu.results import empty_on_cpu, empty_result
 from tilewright.ir.arithmetic import torch_dtype
 from tilewright.ir.expr import Tensor
 from tilewright.ir.index import Idx, Index, Symbol, bounds
@@ -198,13 +198,14 @@ class Writer:
         self.lines.append(f"sizes = {self._tuple(self.symbols.values())}")
 
     def _allocate(self, tensor: Tensor) -> str:
-        place = f"dtype={self._global(torch_dtype(tensor.dtype))}, device={self._global(self.engine.device)}"
-        variable = self._declare(tensor.name)
-        is_large = self.engine.device.type == "cpu" and _may_be_large(tensor)
-        empty = self._global(empty_result) if is_large else "empty_strided"
-        self.lines.append(
-            f"{variable} = {empty}({self._sizes(tensor.shape)}, {self._sizes(tensor.strides)}, {place})"
-        )
+        variable, dtype = self._declare(tensor.name), self._global(torch_dtype(tensor.dtype))
+        layout = f"{self._sizes(tensor.shape)}, {self._sizes(tensor.strides)}"
+        if self.engine.joins_launches:
+            empty = self._global(empty_result if _may_be_large(tensor) else empty_on_cpu)
+            self.lines.append(f"{variable} = {empty}({layout}, {dtype})")
+        else:
+            device = self._global(self.engine.device)
+            self.lines.append(f"{variable} = empty_strided({layout}, dtype={dtype}, device={device})")
         return variable
 
     def _watched(self, line: str, position: int) -> None:
