@@ -15,7 +15,8 @@ from tilewright.cpu.arena import WORTH_HUGE_PAGES, prefer_huge_pages
 
 MOST_KEPT_BYTES = 128 << 20
 
-empty_on_cpu = torch._C._dynamo.guards._empty_strided_cpu  # skips the dispatcher, which takes a microsecond
+# It skips the dispatcher, which takes a microsecond.
+empty_on_cpu = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
 
 # Two, since a loop still holds one result while it computes the next.
 _kept: deque[torch.UntypedStorage] = deque(maxlen=2)

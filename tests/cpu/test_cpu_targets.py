@@ -219,7 +219,7 @@ def test_arms_bf16_dot_runs_under_qemu(extend, tmp_path):
 def test_the_tiles_of_bf16_dots_give_the_right_answer_on_any_cpu(monkeypatch):
     machine = CpuTarget.machine
     monkeypatch.setattr(
-        CpuTarget, "machine", lambda *args: dataclasses.replace(machine(*args), bf16_dots=True)
+        CpuTarget, "machine", lambda *args: dataclasses.replace(machine(*args), bf16_dots=True, amx=False)
     )
     convolution, linear = torch.nn.Conv2d(8, 24, 3).bfloat16(), torch.nn.Linear(64, 40).bfloat16()
     for layer, shape, freeze in (
