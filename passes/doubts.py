@@ -25,13 +25,15 @@ MARGIN = 1.25
 
 
 def is_doubtful(kernel: Kernel, machine: Machine) -> bool:
-    """Not if apart it needs memory for all its scores or logits. Nor is a kernel whose sizes may change."""
+    """Not a chain of contractions, such as attention. Nor one that keeps large logits out of memory, or may resize."""
     reductions = reductions_in(*kernel.roots)
     nested = reductions_in(*(arg for reduction in reductions for arg in reduction.args))
     inner = list(filter(contraction_of, nested))
     unstored = (points(r.free) * r.dtype.size for r in inner if not r.free.issubset(kernel.axes))
-    is_attention = any(r.kind == "expsum" and contraction_of(r) for r in reductions)
-    saves_memory = is_attention or any(2 * size > machine.l2_bytes for size in unstored)
+    is_chain = any(
+        contraction_of(r) and not set(inner).isdisjoint(reductions_in(*r.args)) for r in reductions
+    )
+    saves_memory = is_chain or any(2 * size > machine.l2_bytes for size in unstored)
     is_symbolic = any(isinstance(node, Symbol) for node in kernel.nodes)
     return bool(inner) and not saves_memory and not is_symbolic
 
