@@ -45,8 +45,10 @@ def _race(workload: Workload, names: list[str], settings: Namespace) -> Row:
         times = as_rows(sample_in_turns(samplers, ENOUGH_SECONDS, PAUSE_SECONDS))
     work = {name: result.pop("work", None) for name, result in found.items()}
     # A peak that is taken in a slow moment is no bound. Nor is that of fp32 a bound for bf16.
+    # Training can compile graphs that it then does not run, and their work would count.
+    has_bound = workload.dtype is torch.float32 and not workload.trains
     peaks = max(before, measure_peaks(), key=lambda x: x.flops)
-    for name in filter(work.get, times) if workload.dtype is torch.float32 else ():
+    for name in filter(work.get, times) if has_bound else ():
         times[name]["least ms"] = 1e3 * sum(peaks.least_seconds(*kernel) for kernel in work[name])
     return {name: found[name] | times.get(name, {}) for name in names}
 
