@@ -56,6 +56,9 @@ def backend(
 def compile_module(
     module: fx.GraphModule, example_inputs: Sequence[Any], options: Options, observe: Observer | None = None
 ) -> Callable[..., Any]:
+    if torch.__version__ < "2.13":
+        # Dynamo would not notice that a parameter's strides have changed, and our kernels rely on them.
+        torch._dynamo.config.skip_tensor_guards_with_matching_dict_tags = False
     if options.freeze and any(isinstance(x, torch.nn.Parameter) and x.is_inference() for x in example_inputs):
         log.info("not freezing weights made in inference_mode: writes to them can't be seen")
         options = dataclasses.replace(options, freeze=False)
