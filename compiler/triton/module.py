@@ -94,8 +94,6 @@ def emit_module(
     groups: dict[TileProgram, list[int]] = {}
     for number, program in enumerate(programs):
         groups.setdefault(dataclasses.replace(program, name=""), []).append(number)
-    if len(groups) > 1:  # with TMA's barriers, Triton does not let different parts reuse their shared memory
-        settings = dataclasses.replace(settings, tma=0)
     is_joint = len(programs) > 1
     labels = [names.claim(f"{kernel}_part") if is_joint else kernel for _ in groups]
 
@@ -221,12 +219,18 @@ def _adds_a_product(program: TileProgram) -> bool:
 
 
 def _dispatch(parts: Sequence[_Part], names: Names) -> Iterator[str]:
-    """A binary search for the task's part. Triton inlines every call, so equal parts share a single one."""
-    changes = [place for place in range(1, len(parts)) if parts[place].name != parts[place - 1].name]
-    if changes:
-        middle = changes[len(changes) // 2]
-        yield from _branch(parts[middle], _dispatch(parts[:middle], names), _dispatch(parts[middle:], names))
-        return
+    """With no `else`, since Triton adds up the shared memory of two branches."""
+    runs = [list(run) for _, run in itertools.groupby(parts, key=lambda part: part.name)]
+    for run, following in zip(runs, [*runs[1:], None], strict=True):
+        limits = [f"{TASK} >= {run[0].start}"] if run is not runs[0] else []
+        limits += [f"{TASK} < {following[0].start}"] if following else []
+        if limits:
+            yield f"if ({limits[0]}) & ({limits[1]}):" if len(limits) == 2 else f"if {limits[0]}:"
+        yield from (INDENT * bool(limits) + line for line in _call(run, names))
+
+
+def _call(parts: Sequence[_Part], names: Names) -> Iterator[str]:
+    """Triton inlines every call, so equal parts share one, after a binary search for the task's arguments."""
     part = parts[0]
     arguments = _arguments(part)
     if len(parts) > 1:
@@ -240,18 +244,14 @@ def _select(parts: Sequence[_Part], targets: str) -> Iterator[str]:
         yield f"{targets} = {', '.join(_arguments(parts[0]))}"
     else:
         middle = len(parts) // 2
-        yield from _branch(parts[middle], _select(parts[:middle], targets), _select(parts[middle:], targets))
+        yield f"if {TASK} < {parts[middle].start}:"
+        yield from (INDENT + line for line in _select(parts[:middle], targets))
+        yield "else:"
+        yield from (INDENT + line for line in _select(parts[middle:], targets))
 
 
 def _arguments(part: _Part) -> list[str]:
     return [*(p.name for p in part.arguments), TASK if part.start == "0" else f"{TASK} - {part.start}"]
-
-
-def _branch(part: _Part, before: Iterator[str], after: Iterator[str]) -> Iterator[str]:
-    yield f"if {TASK} < {part.start}:"
-    yield from (INDENT + line for line in before)
-    yield "else:"
-    yield from (INDENT + line for line in after)
 
 
 def _definition(name: str, parameters: Sequence[Parameter | str], lines: Sequence[str]) -> str:
