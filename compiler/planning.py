@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 from tilewright.cache import Cache, cache_folder
+from tilewright.costmodel import gpu
 from tilewright.costmodel.predict import Model, load_model
 from tilewright.costmodel.records import HOT, CacheState, cache_states
 from tilewright.ir.printer import to_text
@@ -81,7 +83,22 @@ def plan_kernels(
         if instance.kernel not in chosen:
             with blaming(instance.name, instance.origins):
                 chosen[instance.kernel] = scheduled(instance.kernel)
+    if engine.checks_spills and not steered.get().schedule:
+        free = [kernel for kernel in states if kernel not in known and chosen[kernel].schedule != VENDOR]
+        settled = sorted(f"{to_text(kernel)} {x.schedule}" for kernel, x in chosen.items())
+        key = ("spills", engine.identity, cost_model().digest, *map(to_text, free), *settled)
+        found = cache.remember(key, lambda: _without_spills(optimised, chosen, free, engine))
+        chosen |= zip(free, found, strict=True)
     return make_plan(optimised, chosen)
+
+
+def _without_spills(
+    optimised: Optimised, chosen: Mapping[Kernel, Scheduled], free: Sequence[Kernel], engine: Any
+) -> list[Scheduled]:
+    from tilewright.triton.spills import without_spills
+
+    attempts = {kernel: gpu.attempts(kernel, engine.machine, cost_model().gpu_forests) for kernel in free}
+    return without_spills(optimised, chosen, attempts, engine)
 
 
 def _steer(kernel: Kernel, schedule: Schedule, machine: Machine) -> Schedule:

@@ -33,6 +33,8 @@ from tilewright.passes.schedule import Schedule, Space, block_key
 SHIPPED = Path(__file__).parent / "trained" / "gpu.npz"
 FINALISTS = 4  # schedules that are tiled at a time, for the learnt model to look at
 ROUNDS = 4
+DOUBTFUL_SPILLS = 128  # predicted bytes. With fewer, only the assembler can tell.
+MOST_RISKS = 2
 
 Config = TypeVar("Config", bound=Mapping[str, Any])
 Forests = Mapping[str, Forest]
@@ -75,22 +77,39 @@ def seconds(
 
 def best(kernel: Kernel, machine: Machine, forests: Forests | None = None) -> Schedule:
     """The fastest of those that are not expected to spill."""
-    forests, space = forests or shipped(), gpu_space(kernel, machine)
-    padded = with_a_row(kernel)
-    if not products_of(padded) and rough_usage(kernel, space.default, machine).registers <= 48:
-        return space.default
-    candidates = iter(
-        _by_rough_time(padded, machine, space) if products_of(padded) else _with_more_warps(space)
-    )
-    seen: list[tuple[float, float, Schedule]] = []
-    for _ in range(ROUNDS):
-        if not (finalists := list(itertools.islice(candidates, FINALISTS if products_of(padded) else 1))):
-            break
-        rows = time_features(kernel, machine, finalists, forests)
-        seen += zip((row["spills"] for row in rows), seconds_from(rows, forests), finalists, strict=True)
-        if any(spills == 0 for spills, _, _ in seen):
-            break
-    return min(seen, key=operator.itemgetter(0, 1), default=(0, 0, space.default))[2]
+    seen = []
+    for spills, schedule in _finalists(kernel, machine, forests):
+        if not spills:
+            return schedule
+        seen.append((spills, schedule))
+    return min(seen, key=operator.itemgetter(0), default=(0, gpu_space(kernel, machine).default))[1]
+
+
+def attempts(kernel: Kernel, machine: Machine, forests: Forests | None = None) -> Iterator[Schedule]:
+    """To compile in turn, until one does not spill. The first few may be at risk, if they would be faster."""
+    risks, put_off = 0, []
+    for spills, schedule in _finalists(kernel, machine, forests):
+        risks += 0 < spills <= DOUBTFUL_SPILLS
+        if not spills or (spills <= DOUBTFUL_SPILLS and risks <= MOST_RISKS):
+            yield schedule
+        else:
+            put_off.append((spills, schedule))
+    yield from (schedule for _, schedule in sorted(put_off, key=operator.itemgetter(0)))
+
+
+def _finalists(kernel: Kernel, machine: Machine, forests: Forests | None) -> Iterator[tuple[float, Schedule]]:
+    """The bytes that each is expected to spill. They come a few at a time, and of those the fastest first."""
+    forests, space, padded = forests or shipped(), gpu_space(kernel, machine), with_a_row(kernel)
+    if not products_of(padded):
+        for schedule in _with_more_warps(space):
+            is_light = rough_usage(kernel, schedule, machine).registers <= 48
+            yield 0 if is_light else usage(kernel, machine, [schedule], forests)[0].spills, schedule
+        return
+    candidates = _by_rough_time(padded, machine, space)
+    for first in range(0, len(candidates), FINALISTS):
+        rows = time_features(kernel, machine, candidates[first : first + FINALISTS], forests)
+        for place in seconds_from(rows, forests).argsort(kind="stable"):
+            yield rows[place]["spills"], candidates[first + place]
 
 
 def _with_more_warps(space: Space) -> Iterator[Schedule]:
@@ -135,9 +154,10 @@ def _by_rough_time(kernel: Kernel, machine: Machine, space: Space) -> list[Sched
             x for change in changes if _keeps_warps_busy(x := {**start, **change}, products) and space.fits(x)
         ]
 
-    shapes = blocks(sides, 64 if by_groups else LEAST_SIDE, LONGEST_SIDE) | {
-        "warps": [4, 8] if by_groups else [2, 4, 8]
-    }
+    shapes = blocks(sides, 64 if by_groups else LEAST_SIDE, LONGEST_SIDE)
+    if by_groups:  # the columns of scores, which the next product sums over, may be fewer
+        shapes |= blocks(sides & {p.depth for p in products}, 32, LONGEST_SIDE)
+    shapes["warps"] = [4, 8] if by_groups else [2, 4, 8]
     steps = blocks(depths, 32, 256 if shortest <= 32 else 128)
     # The fastest public matmuls have three or four stages on NVIDIA, and the winners on AMD one or two.
     stages = [2, 1] if gpu.is_amd else [3, 4]

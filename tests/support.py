@@ -1,5 +1,6 @@
 """What the end-to-end tests share."""
 
+import dataclasses
 from functools import partial
 
 import torch
@@ -7,6 +8,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from tilewright.backend import compile_module
 from tilewright.options import parse_options
+from tilewright.passes.gpus import gpu_named
 
 
 def relative_error(got, want):
@@ -54,3 +56,9 @@ def check(function, *inputs, tolerance=2e-6, **options):
         assert actual.shape == expected.shape
         assert relative_error(actual, expected) <= tolerance
     return compiled
+
+
+def compile_for(launcher, target):
+    """A launcher's programs, for another GPU than its own."""
+    settings = dataclasses.replace(launcher.settings, gpu=gpu_named(target))
+    return type(launcher)(launcher.module.kernel, launcher.programs, settings).compile()

@@ -3,10 +3,8 @@
 import pytest
 import torch
 import transformers
-from support import Compiled, relative_error
+from support import Compiled, compile_for, relative_error
 from transformers import AutoModel, AutoModelForCausalLM, AutoModelForImageClassification, AutoTokenizer
-
-from tilewright.triton.offline import compile_for
 
 pytestmark = pytest.mark.models
 

@@ -34,7 +34,10 @@ class Graph:
 
 
 def engine_for(target: str) -> TritonEngine:
-    return TritonEngine(torch.device("cpu"), target)
+    """It plans as it would on that GPU."""
+    engine = TritonEngine(torch.device("cpu"), target)
+    engine.checks_spills = True
+    return engine
 
 
 def without_values(workload: Workload, layers: int) -> Built:

@@ -110,6 +110,7 @@ class NativeEngine:
     """All of an engine that running a stored plan takes. An object is linked when it is first needed."""
 
     joins_launches = True
+    checks_spills = False
     device = torch.device("cpu")
 
     def __init__(self, entry: Mapping[str, Any], files: Mapping[str, bytes]) -> None:

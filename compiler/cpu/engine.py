@@ -39,6 +39,7 @@ def _team() -> Team:
 
 class CpuEngine:
     joins_launches = True
+    checks_spills = False
 
     def __init__(self, target: CpuTarget, threads: int) -> None:
         self.target = target

@@ -34,6 +34,7 @@ class Engine(Protocol):
     runs_here: bool  # otherwise it can only write source
     identity: str  # tells apart all hardware and settings that could change the code
     joins_launches: bool  # it runs many launches at once, and finds memory for the buffers between them
+    checks_spills: bool  # planning compiles a schedule, to see whether it fits in the registers
 
     def load(
         self, launches: Sequence[Launch], external: Sequence[str], symbols: Sequence[Symbol]

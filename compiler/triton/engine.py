@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -16,7 +15,7 @@ from tilewright.passes.gpu_tiles import LAUNCH_KNOBS
 from tilewright.passes.machine import GPU, gpu_machine
 from tilewright.passes.plan import Launch
 from tilewright.runtime.engine import Runner
-from tilewright.triton.launcher import LANGUAGE_LOCK, Launcher
+from tilewright.triton.launcher import Launcher
 from tilewright.triton.naming import Naming, comment
 from tilewright.triton.settings import Settings
 
@@ -29,6 +28,7 @@ class TritonEngine:
     def __init__(self, device: torch.device, target: str | None = None, interpret: bool = False) -> None:
         self.device, self.interpret = device, interpret
         self.runs_here = interpret != (device.type == "cuda")
+        self.checks_spills = self.runs_here and not interpret
         hardware, cores = "no GPU", None
         if device.type == "cuda":
             card = torch.cuda.get_device_properties(device)
@@ -87,8 +87,8 @@ class TritonEngine:
         launchers = (
             [] if self.interpret else [x for x in dict.fromkeys(map(self.launcher, launches)) if x.source]
         )
-        with LANGUAGE_LOCK, ThreadPoolExecutor(os.cpu_count()) as threads:
-            list(threads.map(lambda launcher: launcher.compile(contextlib.nullcontext()), launchers))
+        with ThreadPoolExecutor(os.cpu_count()) as threads:
+            list(threads.map(Launcher.compile, launchers))
 
     def load(self, launches: Sequence[Launch], external: Sequence[str], symbols: Sequence[Symbol]) -> Runner:
         (launch,) = launches

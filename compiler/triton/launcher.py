@@ -11,7 +11,6 @@ import hashlib
 import logging
 import math
 import operator
-import threading
 from collections.abc import Callable, Sequence
 from functools import cached_property, lru_cache
 from pathlib import Path
@@ -25,11 +24,8 @@ from tilewright.ir.node import substitute
 from tilewright.ir.tile import TileProgram
 from tilewright.triton.descriptors import ALIGNMENT, Matrix
 from tilewright.triton.module import Module, emit_module, rewrite_program
-from tilewright.triton.offline import compile_module
+from tilewright.triton.offline import LANGUAGE_LOCK, compile_module
 from tilewright.triton.settings import Settings
-
-# While it runs, Triton's interpreter patches the language that its compiler reads too.
-LANGUAGE_LOCK = threading.RLock()
 
 _MAX_TASKS = 2**31 - 1
 _NARROW = 2**30  # elements; it leaves room for a last block that overhangs
@@ -68,12 +64,12 @@ class Launcher:
     def source(self) -> str:
         return self.module.source
 
-    def compile(self, lock: Any = LANGUAGE_LOCK) -> Any:
+    def compile(self) -> Any:
         """The kernel that a call gets with aligned tensors, and with each symbol at its hint."""
         module = self.module
         values = {symbol: symbol.hint for symbol in module.symbols}
         return self._compile(
-            module, tuple(evaluate(p.size, values) % ALIGNMENT == 0 for p in module.parameters), lock
+            module, tuple(evaluate(p.size, values) % ALIGNMENT == 0 for p in module.parameters)
         )
 
     def __call__(self, addresses: Sequence[int], sizes: tuple[int, ...]) -> None:
@@ -113,10 +109,9 @@ class Launcher:
 
         return launch
 
-    def _compile(self, module: Module, aligned: tuple[bool, ...], lock: Any = LANGUAGE_LOCK) -> Any:
+    def _compile(self, module: Module, aligned: tuple[bool, ...]) -> Any:
         if (key := (module.source, aligned)) not in self._compiled:
-            with lock:
-                self._compiled[key] = compile_module(module, self.settings.gpu, aligned, self._save(module))
+            self._compiled[key] = compile_module(module, self.settings.gpu, aligned, self._save(module))
         return self._compiled[key]
 
     def _interpreting(self, module: Module, tasks: int, lengths: Sequence[int]) -> Callable[..., None]:

@@ -2,21 +2,25 @@
 
 from __future__ import annotations
 
-import dataclasses
 import hashlib
 import linecache
 import re
 import subprocess
 import tempfile
+import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 from tilewright.ir.dtypes import DType
 from tilewright.ir.index import bounds
-from tilewright.passes.gpus import Gpu, gpu_named
+from tilewright.passes.gpus import Gpu
 from tilewright.triton.descriptors import ALIGNMENT
 from tilewright.triton.module import Module, Parameter
+
+# Triton's interpreter patches the language that its compiler reads. And Python 3.11 can't parse in two threads.
+LANGUAGE_LOCK = threading.RLock()
 
 
 @dataclass(frozen=True)
@@ -29,7 +33,6 @@ class Resources:
 def compile_module(module: Module, gpu: Gpu, aligned: Sequence[bool], filename: str = "") -> Any:
     """Triton's compiled kernel. `aligned` promises that a pointer or a size is a multiple of 16."""
     import triton
-    from triton.compiler import ASTSource
 
     attributes = {}
     for place, (parameter, promised) in enumerate(zip(module.parameters, aligned, strict=True)):
@@ -43,7 +46,8 @@ def compile_module(module: Module, gpu: Gpu, aligned: Sequence[bool], filename: 
         if facts:
             attributes[place,] = facts
     signature = {parameter.name: _signature(parameter) for parameter in module.parameters}
-    source = ASTSource(_jit_function(module, filename), signature, {}, attributes)
+    with LANGUAGE_LOCK:
+        source = _source_type()(_jit_function(module, filename), signature, {}, attributes)
     options = dict(module.options)
     while True:
         compiled = triton.compile(source, target=triton_target(gpu), options=options)
@@ -53,10 +57,21 @@ def compile_module(module: Module, gpu: Gpu, aligned: Sequence[bool], filename: 
         options["num_stages"] -= 1
 
 
-def compile_for(launcher: Any, target: str) -> Any:
-    """A launcher's programs, for another GPU than its own."""
-    settings = dataclasses.replace(launcher.settings, gpu=gpu_named(target))
-    return type(launcher)(launcher.module.kernel, launcher.programs, settings).compile()
+@cache
+def _source_type() -> type:
+    """Only the steps that read Python take the lock. Passes and the assembler run side by side."""
+    from triton.compiler import ASTSource
+
+    class LockingSource(ASTSource):
+        def hash(self) -> Any:
+            with LANGUAGE_LOCK:
+                return super().hash()
+
+        def make_ir(self, *arguments: Any, **named: Any) -> Any:
+            with LANGUAGE_LOCK:
+                return super().make_ir(*arguments, **named)
+
+    return LockingSource
 
 
 def triton_target(gpu: Gpu) -> Any:

@@ -1,16 +1,26 @@
 """What Triton makes of our source, for GPUs that are not there. benchmarks/gpu/audit.py does whole models."""
 
+import ast
 import re
 import subprocess
 import sys
+import time
 
 import pytest
 import torch
 import torch.nn.functional as F
 from support import Compiled
+from torch.fx.experimental.proxy_tensor import make_fx
 
+from tilewright.capture.lower import lower
+from tilewright.costmodel import gpu
+from tilewright.options import parse_options
 from tilewright.passes.gpu_dots import shared_bytes
+from tilewright.passes.scheduling import space_of
 from tilewright.passes.steering import steering
+from tilewright.pipeline import optimise_program
+from tilewright.planning import plan_kernels
+from tilewright.triton.engine import TritonEngine
 from tilewright.triton.offline import resources
 
 pytest.importorskip("triton")
@@ -114,3 +124,47 @@ def test_a_bad_index_stops_the_device():
     )
     finished = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=False)
     assert finished.returncode and "index out of range" in finished.stdout + finished.stderr
+
+
+def test_different_products_in_one_launch_reuse_their_shared_memory():
+    def products(x, y, z, weight):
+        return x @ weight, y.T @ weight, z @ weight.T
+
+    inputs = (torch.randn(shape).bfloat16() for shape in ((256, 512), (512, 384), (128, 256), (512, 256)))
+    with steering(schedule={"block_m": 128, "block_n": 128, "block_k": 64, "stages": 3, "split": 1}):
+        launch, engine = planned(products, *inputs, target="cuda:90")
+    assert len({part.program for part in launch.parts}) == 3
+    assert "cp.async.bulk.tensor" in code_of(launch, engine)
+    assert engine.compile(launch).metadata.num_stages == 3
+
+
+def test_planning_passes_over_a_schedule_that_the_assembler_spills(monkeypatch):
+    def attempts(kernel, machine, forests):
+        default = space_of(kernel, machine).default | {"block_k": 32, "warps": 2, "stages": 2, "split": 1}
+        return (default | {"block_m": rows, "block_n": 128} for rows in (128, 32, 16))
+
+    monkeypatch.setattr(gpu, "attempts", attempts)
+    graph = make_fx(lambda x, y: (x @ y,))(*torch.randn(2, 256, 256).bfloat16())
+    engine, options = TritonEngine(torch.device("cpu"), "cuda:80"), parse_options({"library": False})
+    engine.checks_spills = True
+    optimised = optimise_program(lower(graph, strict=True).program, engine, options, {})
+    (launch,) = plan_kernels(optimised, engine, options).launches
+    assert launch.parts[0].schedule["block_m"] == 32 and code_of(launch, engine)
+
+
+def test_kernels_that_compile_side_by_side_are_parsed_one_at_a_time(monkeypatch):
+    """In Python 3.11, two threads in `ast.parse` can raise a SystemError."""
+    compiled = Compiled(lambda x: (x.sum(0) + x).amax(1, keepdim=True) * x.T, target="cuda:80")
+    compiled(torch.randn(300, 300))
+    ((plan, engine),), parse, inside, most = compiled.graphs, ast.parse, [], []
+
+    def slow_parse(*arguments, **named):
+        inside.append(None)
+        time.sleep(0.02)
+        most.append(len(inside))
+        inside.pop()
+        return parse(*arguments, **named)
+
+    monkeypatch.setattr(ast, "parse", slow_parse)
+    engine.compile_all(plan.launches)
+    assert len(plan.launches) > 1 and set(most) == {1}

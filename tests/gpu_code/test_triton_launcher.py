@@ -8,9 +8,9 @@ from unittest import mock
 
 import pytest
 import torch
+from support import compile_for
 
 from tilewright.triton.launcher import Launcher
-from tilewright.triton.offline import compile_for
 
 SCALE = """
 symbol n in [0, 100000] hint 64

@@ -4,13 +4,13 @@ import math
 
 import pytest
 import torch
+from support import compile_for
 
 from tilewright.ir.arithmetic import torch_dtype
 from tilewright.ir.dtypes import DType
 from tilewright.ir.expr import TRUE, Apply, const, dense_tensor, load
 from tilewright.ir.ops import FOLDS, OPS
 from tilewright.ir.tile import Assign, Fold, Lane, Store, TileProgram, Var, Write
-from tilewright.triton.offline import compile_for
 
 TYPES = pytest.mark.parametrize("dtype", DType, ids=repr)
 COMPUTED = [dtype for dtype in DType if not dtype.is_half]

@@ -2,10 +2,10 @@
 
 import pytest
 import torch
+from support import compile_for
 
 from tilewright.ir.errors import IndexRangeError
 from tilewright.ir.evaluator import OutOfBoundsError
-from tilewright.triton.offline import compile_for
 
 
 def matmul(dtype="f32", total="f32", rows=16, swapped=False):

@@ -1,0 +1,61 @@
+"""Lets the assembler settle which schedules spill. The fastest tiles nearly fill the registers, so no estimate can."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterator, Mapping, Sequence
+
+from tilewright.ir.program import Kernel
+from tilewright.ir.tile import TileProgram
+from tilewright.passes.pipeline import Optimised
+from tilewright.passes.plan import Launch, make_plan
+from tilewright.passes.schedule import Schedule
+from tilewright.passes.scheduling import Scheduled, apply_schedule
+from tilewright.triton.engine import TritonEngine
+from tilewright.triton.offline import resources
+
+MOST_ATTEMPTS = 6
+
+
+def without_spills(
+    optimised: Optimised,
+    chosen: Mapping[Kernel, Scheduled],
+    attempts: Mapping[Kernel, Iterator[Schedule]],
+    engine: TritonEngine,
+) -> list[Scheduled]:
+    """For each kernel in `attempts`, the first that does not spill, or else the one that spills least.
+
+    Whole plans are compiled, under the names that they will run with, so Triton's cache has the last one.
+    """
+    kept: dict[Kernel, tuple[float, Scheduled]] = {
+        kernel: (float("inf"), chosen[kernel]) for kernel in attempts
+    }
+    known: dict[str, int] = {}
+    for _ in range(MOST_ATTEMPTS):
+        schedules = {kernel: next(attempts[kernel], None) for kernel in attempts if kept[kernel][0]}
+        tried = {
+            k: apply_schedule(k, schedule, engine.machine) for k, schedule in schedules.items() if schedule
+        }
+        if not tried:
+            break
+        plan = make_plan(optimised, {**chosen, **{kernel: x for kernel, (_, x) in kept.items()}, **tried})
+        spills = _spills(plan.launches, copy.deepcopy(engine), known)
+        for kernel, scheduled in tried.items():
+            if (most := max(spills.get(program, 0) for program in scheduled.programs)) < kept[kernel][0]:
+                kept[kernel] = most, scheduled
+    return [scheduled for _, scheduled in kept.values()]
+
+
+def _spills(
+    launches: Sequence[Launch], engine: TritonEngine, known: dict[str, int]
+) -> dict[TileProgram, int]:
+    """The most bytes that any launch of each program spills. `known` has the figures of earlier plans."""
+    launchers = [*map(engine.launcher, launches)]
+    keys = [f"{launcher.settings} {launcher.source}" for launcher in launchers]
+    engine.compile_all(launch for launch, key in zip(launches, keys, strict=True) if key not in known)
+    spills: dict[TileProgram, int] = {}
+    for launcher, key in zip(launchers, keys, strict=True):
+        if key not in known:
+            known[key] = resources(launcher.compile()).spills
+        spills |= {program: max(spills.get(program, 0), known[key]) for program in launcher.programs}
+    return spills
