@@ -21,7 +21,7 @@ from tilewright.ir.ops import OPS
 from tilewright.ir.program import Kernel
 from tilewright.passes.contraction import contraction_of
 from tilewright.passes.grid import grid_orders
-from tilewright.passes.grouping import has_int8_codes, is_decoded
+from tilewright.passes.grouping import has_int8_codes, is_decoded, uncast
 from tilewright.passes.machine import Machine
 from tilewright.passes.measures import bytes_moved, operations, points, size_in_bytes
 from tilewright.passes.scheduling import space_of
@@ -52,6 +52,11 @@ class Value:
     is_direct: bool
     is_decoded: bool
     is_int8: bool
+    is_bf16: bool
+
+    @property
+    def widest(self) -> Access | None:
+        return max(self.accesses, key=lambda access: access.size, default=None)
 
 
 @dataclass(frozen=True, eq=False)
@@ -125,6 +130,7 @@ class Analysis:
             is_direct(roots[0]) or isinstance(roots[0], Reduce),
             is_decoded(roots[0]),
             has_int8_codes(roots[0]),
+            uncast(roots[0]).dtype is DType.bf16,
         )
 
     def _access(self, tensor: Tensor, offset: Idx) -> Access:

@@ -10,12 +10,29 @@ from tilewright.passes.machine import Machine
 from tilewright.passes.schedule import Schedule, Space
 
 JUMP_SHARE = 0.4  # of changes, which go to any value. The others go to one that is near.
+HEDGED, WORLDS = 12, 128
+ERROR_OF_ONE_CHOICE = 0.03  # the standard deviation of what one value does to a logarithm of time, unforeseen
 
 
 def columns_of(space: Space, schedules: Iterable[Schedule]) -> dict[str, np.ndarray]:
     """For each key, its value in every schedule."""
     complete = [*map(space.complete, schedules)]
     return {key: np.array([schedule[key] for schedule in complete]) for key in space.choices}
+
+
+def hedged(rows: np.ndarray, costs: np.ndarray) -> list[int]:
+    """An order for the rows. After the cheapest come those that are most likely to beat all before them.
+
+    The next cheapest would share most of its choices, and so be wrong whenever it is.
+    """
+    rng = np.random.default_rng(0)
+    errors = (rng.normal(0, ERROR_OF_ONE_CHOICE, (WORLDS, at.max() + 1))[:, at] for at in rows.T)
+    worlds, order = sum(errors, np.tile(costs, (WORLDS, 1))), [int(costs.argmin())]
+    for _ in range(HEDGED):
+        order.append(
+            int(np.minimum(worlds, worlds[:, order].min(axis=1, keepdims=True)).mean(axis=0).argmin())
+        )
+    return list(dict.fromkeys([*order, *costs.argsort(kind="stable").tolist()]))
 
 
 class Candidates:

@@ -12,6 +12,7 @@ from functools import cached_property
 import numpy as np
 
 from tilewright.costmodel.analysis import Access, Analysis
+from tilewright.costmodel.products import Product
 from tilewright.costmodel.sweeps import Sweep
 from tilewright.costmodel.tilings import Tilings, overflow, product
 from tilewright.costmodel.trees import Columns
@@ -19,44 +20,60 @@ from tilewright.ir.expr import Reduce
 from tilewright.passes.machine import CACHE_LINE, Machine
 from tilewright.passes.schedule import block_key
 
-FEATURES_VERSION = 1  # a trained model is of no use once a feature or the estimate changes its meaning
+FEATURES_VERSION = 2  # a trained model is of no use once a feature or the estimate changes its meaning
 
 CYCLES_PER_SECOND = 3e9
 LAST_LEVEL_BYTES = 24 << 20
-LAUNCH_CYCLES = 3000
+LAUNCH_CYCLES = 2000
+RAMP_BYTES = 2048
 # For each event. These are round figures, and the trees correct what they get wrong.
 CYCLES = {
     "multiplies": 0.53,
-    "byte multiplies": 0.5,
-    "spills": 0.1,
-    "stalls": 0.7,
-    "loop turns": 0.4,
-    "short loops": 0.5,
-    "register tiles": 0.5,
-    "partial results": 2.5,
-    "masked steps": 0.5,
-    "decoding": 0.6,
-    "staged": 1.2,
+    "byte multiplies": 0.67,
+    "spills": 0.11,
+    "stalls": 0.63,
+    "loop turns": 0.43,
+    "short loops": 0.41,
+    "register tiles": 0.42,
+    "partial results": 2.1,
+    "masked steps": 0.42,
+    "decoding": 0.43,
+    "staged": 1.6,
     "arithmetic": 0.55,
-    "loads": 0.15,
-    "transposes": 3,
-    "gathers": 0.7,
-    "rows": 1.3,
-    "masked rows": 12,
-    "ragged rows": 5,
-    "sums across": 4,
-    "fold latency": 0.6,
-    "statements": 1,
-    "tasks": 55,
-    "merged": 2,
-    "misses of L1": 0.01,
-    "misses of L2": 0.03,
-    "block misses of L1": 0.001,
-    "block misses of L2": 0.003,
-    "panel misses of L1": 0.003,
-    "from memory": 0.11,
-    "runs from memory": 3,
-    "runs from L3": 5,
+    "loads": 0.19,
+    "transposes": 3.2,
+    "gathers": 0.31,
+    "rows": 0.28,
+    "masked rows": 8.8,
+    "ragged rows": 2,
+    "sums across": 4.7,
+    "fold latency": 0.22,
+    "statements": 0.95,
+    "tasks": 38,
+    "merged": 1.2,
+    "misses of L1": 0.013,
+    "misses of L2": 0.029,
+    "block misses of L1": 0.0015,
+    "block misses of L2": 0.0023,
+    "panel misses of L1": 0.0032,
+    "from memory": 0.13,
+    "runs from memory": 1.8,
+    "runs from L3": 1.7,
+    "panel misses of L2": 0.0024,
+    "rows with a mask register": 0.52,
+    "scalars": 0.14,
+    "split loads": 0.51,
+    "scaled runs": 1.3,
+    "tile loads": 0.096,
+    "staged past L1": 0.44,
+    "staged past L2": 1.1,
+    "strided steps": 0.9,
+    "prefetches": 0.19,
+    "prefetched": -0.67,
+    "demanded": -0.42,
+    "shared lines": 3.5,
+    "ramps from memory": 0.028,
+    "ramps from L3": 0.021,
 }
 # These have no meaning apart from a kernel, and enter through what they do. Other knobs are features as they are.
 STRUCTURAL_KNOBS = frozenset({"vector", "order", "serial", "split"})
@@ -85,10 +102,12 @@ class Description:
         self._sweeps = []
         self.events = self._traffic()
         for statement in analysis.statements:
-            self._sweeps.append(sweep := Sweep(statement, tilings, laid_along))
+            kind = Product if len(statement.values) == 2 else Sweep
+            self._sweeps.append(sweep := kind(statement, tilings, laid_along))
             self.events |= {name: self.events.get(name, 0) + count for name, count in sweep.events.items()}
             if statement.reduction:
                 laid_along[statement.reduction] = sweep.vector
+        self.events |= self._overlaps()
         self.busy = tilings.busy_threads()
         self.launches = 1 + (tilings.split > 1)
         self._cycles = sum(count * CYCLES[name] for name, count in self.events.items())
@@ -103,16 +122,38 @@ class Description:
         into_l1 = into_l1 * overflow(analysis.bytes, machine.l1_bytes)
         into_l2 = into_l2 * np.maximum(overflow(analysis.bytes / machine.threads, machine.l2_bytes), cold)
         self._runs = np.stack([tilings.run_bytes(access) for access in analysis.accesses], axis=1)
+        tiles = np.stack([tilings.tile_bytes(access) for access in analysis.accesses], axis=1)
         runs = sizes / np.maximum(self._runs, CACHE_LINE)
-        return {
+        # The hardware fetches ahead only once a run is under way.
+        ramps = sizes / (1 + self._runs / RAMP_BYTES) * (tiles > self._runs)
+        far = {
+            "misses of L2": into_l2 * sizes,
+            "from memory": np.tile(cold * sizes, (tilings.count, 1)),
+            "runs from memory": runs * cold,
+            "runs from L3": runs * into_l2,
+            "ramps from memory": ramps * cold,
+            "ramps from L3": ramps * into_l2,
+        }
+        self._waits = sum(count * CYCLES[name] for name, count in far.items())
+        stored = analysis.statements[-1].values[0].accesses[0]
+        run = tilings.run_bytes(stored)
+        is_shared = (machine.threads > 1) * (tilings.tasks > 1) * (run % CACHE_LINE > 0)
+        return {name: count.sum(axis=1) for name, count in far.items()} | {
             "misses of L1": into_l1 @ sizes,
-            "misses of L2": into_l2 @ sizes,
-            "from memory": np.full(tilings.count, cold @ sizes),
-            "runs from memory": runs @ cold,
-            "runs from L3": (runs * into_l2).sum(axis=1),
+            "shared lines": is_shared * stored.size / run,
             "tasks": tilings.tasks,
             "merged": (tilings.split > 1) * tilings.split * product(analysis.extents, analysis.own),
         }
+
+    def _overlaps(self) -> dict[str, np.ndarray]:
+        """Cycles of waiting for an operand that are spent multiplying too."""
+        saved = {"prefetched": np.zeros(self._tilings.count), "demanded": np.zeros(self._tilings.count)}
+        for sweep in self._sweeps:
+            for name, shares in sweep.overlaps.items() if isinstance(sweep, Product) else ():
+                for access, share in shares.items():
+                    wait, work = self._waits[:, self._analysis.accesses.index(access)], share * sweep.cycles
+                    saved[name] += wait * work / np.hypot(wait, work + 1)
+        return saved
 
     @property
     def _coldness(self) -> float:
@@ -124,6 +165,10 @@ class Description:
         scaled = np.arcsinh(20 * own)  # a logarithm that takes zero and negative numbers too
         changes = zip((f"{name} change" for name in self._own), scaled - scaled[:, :1], strict=True)
         return {**self._common, **self._own, **dict(changes)}
+
+    def changes(self) -> np.ndarray:
+        """How many choices differ from the default's."""
+        return sum((values != values[0] for values in self._choices.values()), np.zeros(self._tilings.count))
 
     def keeps_vectors(self) -> np.ndarray:
         """Whether every statement runs along the same axis as under the default, and fills its vectors as well."""
@@ -170,7 +215,7 @@ class Description:
             "tasks per thread": tilings.tasks / machine.threads,
             "cycles per task": self._cycles / tilings.tasks,
             "split": tilings.split,
-            "choices changed": sum(values != values[0] for values in self._choices.values()),
+            "choices changed": self.changes(),
             "serial blocks": product(tilings.counts, tilings.serial),
             "inner blocks": product(tilings.counts, analysis.inner),
             "ragged axes": tilings.ragged.sum(axis=1),

@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import itertools
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from pathlib import Path
@@ -14,7 +14,7 @@ import numpy as np
 
 from tilewright.costmodel import gpu
 from tilewright.costmodel.analysis import analysis_of
-from tilewright.costmodel.candidates import Candidates, columns_of
+from tilewright.costmodel.candidates import Candidates, columns_of, hedged
 from tilewright.costmodel.correction import corrected
 from tilewright.costmodel.features import FEATURES_VERSION, STRUCTURAL_KNOBS, Description, machine_features
 from tilewright.costmodel.records import HOT, CacheState, Record
@@ -39,7 +39,8 @@ OTHER_SIZES = (0.37, 2.3)  # times a symbol's hint
 # How much faster than the default a schedule must be predicted to be, to replace it.
 MARGIN, MARGIN_IF_UNFAMILIAR = 1.015, 1.15
 # The best of hundreds of predictions is too hopeful, and more so for each choice that differs from the default.
-DOUBT_PER_CHANGE = 0.007
+DOUBT_PER_CHANGE, DOUBT_OF_OTHER_VECTORS = 0.003, 0.03
+DOUBT_OF_TREES = 0.25  # the share of a gain that is left out where the analytic estimate does not see it
 
 log = logging.getLogger("tilewright")
 
@@ -82,12 +83,15 @@ class Model:
     def rank(self, kernel: Kernel, machine: Machine, cache: CacheState = HOT) -> list[Schedule]:
         """The most promising legal schedules, best first."""
         if not machine.is_gpu:
-            return list(itertools.islice(self._ranked(kernel, machine, cache), RANKED))
+            candidates, rows, costs = self._climb(kernel, machine, cache)
+            return list(itertools.islice(candidates.legal(rows[hedged(rows, costs)]), RANKED))
         # A GPU's model takes milliseconds for each schedule, so only a few around its choice are ranked.
-        best, candidates = self.best(kernel, machine), Candidates(space_of(kernel, machine), machine)
-        rows = candidates.unseen(candidates.mutated(candidates.rows([best]), RANKED_ON_GPU, changes=2))
-        others = [schedule for schedule in candidates.legal(rows) if schedule != best]
-        return [best, *(others[place] for place in self.seconds(kernel, machine, others).argsort())]
+        first = list(itertools.islice(gpu.attempts(kernel, machine, self.gpu_forests), gpu.FINALISTS))
+        first = first or [space_of(kernel, machine).default]
+        candidates = Candidates(space_of(kernel, machine), machine)
+        rows = candidates.unseen(candidates.mutated(candidates.rows(first), RANKED_ON_GPU, changes=2))
+        others = [schedule for schedule in candidates.legal(rows) if schedule not in first]
+        return [*first, *(others[place] for place in self.seconds(kernel, machine, others).argsort())]
 
     def best(self, kernel: Kernel, machine: Machine, cache: CacheState = HOT) -> Schedule:
         """What `tune="predict"` takes."""
@@ -96,7 +100,8 @@ class Model:
         space = space_of(kernel, machine)
         if operations(kernel) + bytes_moved(kernel) < LEAST_WORK or not self._understands(space):
             return space.default
-        better = itertools.takewhile(lambda x: x != space.default, self._ranked(kernel, machine, cache))
+        candidates, rows, _ = self._climb(kernel, machine, cache)
+        better = itertools.takewhile(lambda x: x != space.default, candidates.legal(rows))
         finalists = [*better, space.default]
         # The schedule will serve a whole range of sizes, so it must not lose at the others.
         for other in _at_other_sizes(kernel) if len(finalists) > 1 else ():
@@ -119,13 +124,14 @@ class Model:
         return all(self.ranking.has_seen(*pair) for pair in machine_features(machine).items())
 
     def _understands(self, space: Space) -> bool:
-        """Of a knob that it has never seen it knows nothing. Nor can it tell which blocks break up `grouped` runs."""
+        """Of a knob that it has never seen it knows nothing."""
         knobs = space.choices.keys() - map(block_key, space.axes)
-        is_trained = all(knob in self.ranking.names for knob in knobs - STRUCTURAL_KNOBS)
-        return is_trained and "grouped" not in knobs
+        return all(knob in self.ranking.names for knob in knobs - STRUCTURAL_KNOBS)
 
-    def _ranked(self, kernel: Kernel, machine: Machine, cache: CacheState) -> Iterator[Schedule]:
-        """A space has millions of schedules, so this climbs from the default."""
+    def _climb(
+        self, kernel: Kernel, machine: Machine, cache: CacheState
+    ) -> tuple[Candidates, np.ndarray, np.ndarray]:
+        """A space has millions of schedules, so this climbs from the default. Its rows come least cost first."""
         space = space_of(kernel, machine)
         candidates = Candidates(space, machine)
         rows = default = candidates.rows([space.default])
@@ -134,22 +140,22 @@ class Model:
         for parents, children, changes in GENERATIONS:
             new = candidates.unseen(candidates.mutated(rows[:parents], children, changes))
             choices = candidates.columns(np.vstack([default, new]))
-            description = Description(analysis_of(kernel, machine, cache), choices)
-            learnt, analytic = (
-                x[1:] - x[0] for x in (self._logarithms(description), np.log(description.seconds))
-            )
-            # A gain that only the trees see counts for half.
-            cost = np.maximum(learnt, (learnt + analytic) / 2) + DOUBT_PER_CHANGE * (new != default).sum(
-                axis=1
-            )
-            # A bold schedule keeps its place among the others, but behind the default: only a timing can vouch for it.
-            is_safe = description.keeps_vectors()[1:] & (analytic <= 0)
-            cost = np.where(is_safe, cost, np.logaddexp(0, 50 * cost) / 50)
+            cost = self.costs(Description(analysis_of(kernel, machine, cache), choices))[1:]
             rows, costs = np.vstack([rows, new]), np.append(costs, cost)
             # Schedules with one prediction nearly always make the same code.
             costs, distinct = np.unique(costs, return_index=True)
             rows = rows[distinct]
-        return candidates.legal(rows)
+        return candidates, rows, costs
+
+    def costs(self, description: Description) -> np.ndarray:
+        """The logarithm of each schedule's time over the default's, with an allowance for being wrong."""
+        learnt, analytic = (x - x[0] for x in (self._logarithms(description), np.log(description.seconds)))
+        return (
+            learnt
+            + DOUBT_OF_TREES * np.maximum(analytic - learnt, 0)
+            + DOUBT_PER_CHANGE * description.changes()
+            + DOUBT_OF_OTHER_VECTORS * ~description.keeps_vectors()
+        )
 
 
 def _at_other_sizes(kernel: Kernel) -> list[Kernel]:

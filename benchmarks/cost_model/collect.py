@@ -35,7 +35,10 @@ from tilewright.passes.scheduling import space_of
 
 THREADS = (1, 2)
 # For each round: the new schedules of a training kernel, and of a held-out one.
-ROUNDS = {"broad": (14, 125), "climb": (0, 76), "predicted": (6, 0)}
+ROUNDS = {"broad": (14, 125), "climb": (0, 76), "predicted": (20, 0)}
+FROM_MODEL = (
+    7  # for each thread count, in the predicted round. Its other schedules are near the fastest so far.
+)
 UNIFORM_SHARE = 0.3
 HOPELESS_SECONDS, HOPELESS_RATIO = 0.04, 3  # a schedule that is over both is not worth the time to time it
 
@@ -49,11 +52,18 @@ def name_of(subject: Subject) -> str:
 
 
 class Collection:
-    """Keeps its progress in a folder: a file for each source, and two for each round of each kernel."""
+    """Keeps its progress in a folder: a file for each source, and two for each round of each kernel.
+
+    It goes on from the corpus's file for this machine and seed, if there is one.
+    """
 
     def __init__(self, folder: Path, seed: int) -> None:
         self.folder, self.seed = folder, seed
         self.engine = CpuEngine(host(), max(THREADS))
+        self.file = TRAINED / f"{re.sub(r'[^a-zA-Z0-9]+', '-', hardware_name())}-{seed}.jsonl.xz"
+        self.stored: dict[str, list[Record]] = {}
+        for record in read_records(self.file) if self.file.exists() else ():
+            self.stored.setdefault(record.kernel, []).append(record)
 
     def subjects(self, wanted: list[str]) -> list[Subject]:
         chosen: list[Subject] = []
@@ -72,12 +82,14 @@ class Collection:
 
     def records(self, subject: Subject) -> list[Record]:
         paths = (self.folder / stage / f"{name_of(subject)}.jsonl" for stage in ROUNDS)
-        return [record for path in paths if path.exists() for record in read_records(path)]
+        stored = self.stored.get(subject.kernel, [])
+        return stored + [x for path in paths if path.exists() for x in read_records(path) if x not in stored]
 
     def compile(self, subject: Subject, stage: str) -> None:
         path, count = self.folder / stage / name_of(subject), ROUNDS[stage][subject.source in HELD_OUT]
         records = self.records(subject)
-        if path.exists() or not count or not (records or stage == "broad"):
+        is_done = path.exists() or (stage != "predicted" and subject.kernel in self.stored)
+        if is_done or not count or (stage == "climb" and not records):
             return
         kernel, engine = parse(subject.kernel), self.engine
         torch.set_num_threads(1)
@@ -119,9 +131,7 @@ class Collection:
         candidates, rng = Candidates(space, machines[0], seed), random.Random(seed)
         if stage == "predicted":
             ranked = [load_model().rank(kernel, machine, subject.cache) for machine in machines]
-            # The first few are much alike, so later ones are taken further and further apart.
-            for place in (0, 6):
-                yield from (schedules[place] for schedules in ranked if place < len(schedules))
+            yield from (x for pair in itertools.islice(zip(*ranked, strict=False), FROM_MODEL) for x in pair)
         if records:
             fastest = sorted(records, key=lambda record: record.seconds)
             by_machine = [
@@ -196,11 +206,11 @@ def main() -> None:
             step(subject, stage)
         except (Busy, Rejected) as reason:
             print(f"left out {name_of(subject)}: {reason}", flush=True)
-    records = [record for subject in subjects for record in collection.records(subject)]
+    by_kernel = collection.stored | {subject.kernel: collection.records(subject) for subject in subjects}
+    records = [record for own in by_kernel.values() for record in own]
     print(f"{len(records)} records of {len({record.kernel for record in records})} kernels")
     if "store" in stages:
-        name = "-".join([re.sub(r"\W+", "-", hardware_name()), *settings.sources, str(settings.seed)])
-        write_records(TRAINED / f"{name}.jsonl.xz", records)
+        write_records(collection.file, records)
 
 
 if __name__ == "__main__":

@@ -21,12 +21,13 @@ from tilewright.passes.schedule import Schedule
 from tilewright.passes.scheduling import Scheduled, apply_schedule, space_of
 
 # For each round, how many times the best time a schedule may have taken and still be timed again.
-SCREENING = (2, 1.4, 1.2, 1.15, 1.1)
+# A first sample may include the first touch of its memory.
+SCREENING = (10, 1.6, 1.3, 1.2, 1.15, 1.1)
 SHORT_SECONDS = (
     1.5e-3  # a sample this short is run once before, to bring its code and scratch into the caches
 )
 CALM = 1.13  # times the canary's usual time
-CALIBRATION_SECONDS, PATIENCE_SECONDS = 1, 3
+CALIBRATION_SECONDS, PATIENCE_SECONDS = 1, 20
 CANARY = """tilewright 1 kernel
 extern a: f32[12288]
 extern b: f32[16384]

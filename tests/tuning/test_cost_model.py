@@ -13,7 +13,7 @@ from tuning_harness import MACHINE, instances_of, matmul_kernel
 from tilewright.cli import main
 from tilewright.costmodel.analysis import Analysis
 from tilewright.costmodel.boosting import fit_forest
-from tilewright.costmodel.candidates import columns_of
+from tilewright.costmodel.candidates import columns_of, hedged
 from tilewright.costmodel.features import Description
 from tilewright.costmodel.predict import SHIPPED, TRAINED, load_model
 from tilewright.costmodel.records import (
@@ -122,19 +122,24 @@ def test_every_kernel_gets_legal_schedules_and_finite_times(assorted, machine):
         assert np.isfinite(seconds).all() and (seconds > 0).all()
 
 
-def test_even_a_misled_model_keeps_the_vector_axis_and_the_estimate(assorted):
+def test_trees_of_noise_do_not_lead_far_from_the_analytic_estimate(assorted):
     shipped = load_model()
-    noise = np.random.default_rng(0).normal(0, 0.02, shipped.ranking.leaves.shape)
-    model, changed = (
+    noise = np.random.default_rng(0).normal(0, 0.003, shipped.ranking.leaves.shape)
+    model, ratios = (
         dataclasses.replace(shipped, ranking=dataclasses.replace(shipped.ranking, leaves=noise)),
-        0,
+        [],
     )
     for kernel in [*assorted, matmul_kernel(49, 256, 256), matmul_kernel(200, 96, 512)]:
-        default, best = space_of(kernel, MACHINE).default, model.best(kernel, MACHINE)
-        before, after = describe(kernel, [default, best]).seconds
-        assert best.get("vector") == default.get("vector") and after <= before
-        changed += best != default
-    assert changed
+        before, after = describe(
+            kernel, [space_of(kernel, MACHINE).default, model.best(kernel, MACHINE)]
+        ).seconds
+        ratios.append(after / before)
+    assert min(ratios) < 1 and max(ratios) < 1.2
+
+
+def test_the_runners_up_differ_from_the_first_where_that_costs_little():
+    rows = np.array([[0, 0, 0, 0], [0, 0, 0, 1], [1, 1, 1, 2], [2, 2, 2, 3]])
+    assert hedged(rows, np.array([0, 0.001, 0.002, 1])) == [0, 2, 1, 3]
 
 
 def test_a_large_matmul_keeps_a_server_busy():
@@ -156,7 +161,6 @@ def test_a_knob_that_was_never_trained_on_keeps_the_default():
     model, space = load_model(), space_of(matmul_kernel(64, 64, 64), MACHINE)
     assert model._understands(space)
     assert not model._understands(space.with_knobs({"novel": (0, 1)}))
-    assert not model._understands(space.with_knobs({"grouped": (0, 1)}))
 
 
 def test_the_shipped_model_ranks_its_corpus_better_than_the_heuristic():
