@@ -394,6 +394,7 @@ def encoder_layer():
     return nn.TransformerEncoderLayer(32, 4, 64, dropout=0.0, activation="gelu", batch_first=True)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.12", reason="Dynamo hands over no graph")
 @pytest.mark.parametrize(("how", "graphs"), [("dynamic", 1), ("mark_dynamic", 1), ("automatic", 2)])
 def test_one_graph_serves_every_batch_and_length(plans, how, graphs):
     model = encoder_layer().eval().requires_grad_(False)

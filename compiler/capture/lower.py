@@ -39,7 +39,18 @@ class Captured:
 
 
 def lower(graph_module: fx.GraphModule, *, strict: bool) -> Captured:
+    _describe_replays(graph_module.graph)
     return _GraphLowering(graph_module, strict).run()
+
+
+def _describe_replays(graph: fx.Graph) -> None:
+    """torch 2.11 does not say what the backward's replay of a random op returns."""
+    for node in graph.find_nodes(op="call_function", target=run_with_rng_state):
+        if "val" not in node.meta:
+            described: Any = fx.map_arg((node.args, node.kwargs), lambda x: x.meta["val"])
+            (state, op, *arguments), named = described
+            with state.fake_mode:
+                node.meta["val"] = op(*arguments, **named)
 
 
 def _device_of(graph: fx.Graph) -> torch.device:

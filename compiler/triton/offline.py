@@ -34,11 +34,13 @@ def compile_module(module: Module, gpu: Gpu, aligned: Sequence[bool], filename: 
     """Triton's compiled kernel. `aligned` promises that a pointer or a size is a multiple of 16."""
     import triton
 
+    # Triton 3.6 fails on buffer loads through a pointer that a branch has picked, as equal parts' are.
+    has_buffers = gpu.is_amd and len(module.tensor_bytes) == sum(len(x.tensors) for x in module.programs)
     attributes = {}
     for place, (parameter, promised) in enumerate(zip(module.parameters, aligned, strict=True)):
         facts: list[list[Any]] = [["tt.divisibility", ALIGNMENT]] if promised and not parameter.matrix else []
         if (
-            gpu.is_amd
+            has_buffers
             and parameter.tensor is not None
             and bounds(module.tensor_bytes[parameter.tensor])[1] < 2**31
         ):
