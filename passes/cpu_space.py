@@ -25,6 +25,7 @@ TASK_CYCLES = 300
 TRANSPOSE_CYCLES = 6  # to pack one vector across its memory order
 REGISTER_ROWS = 6
 FEW_ROWS = 8
+WINDOW_POINTS = 64
 
 Blocks = dict[Axis, int]
 
@@ -186,6 +187,10 @@ class _Builder:
         for axis in order:
             if axis in innermost.union(stored) and axis is not order[0]:
                 blocks[axis] = self._at_most(axis, 32, self.lanes)
+        # A small window is folded in registers, with no partial results in memory.
+        for reduction in reductions_in(*self.kernel.roots):
+            if len(reduction.axes) > 1 and points(reduction.axes) <= WINDOW_POINTS:
+                blocks |= {a: self._at_most(a, WINDOW_POINTS) for a in reduction.axes if a in blocks}
         for axis in order:
             others = max(
                 math.prod(blocks[a] for a in shape - {axis}) for shape in self.shapes if axis in shape
@@ -219,7 +224,8 @@ class _Builder:
                 vector is not None and not is_chain and self._rows_outer(outer, blocks, vector)
             ),
             "pack": int(not panelled),
-            "unroll": 4 if panelled else 2,
+            # Unrolled whole, a window's loop tests its borders with constants.
+            "unroll": 4 if panelled or all(_extent(axis) <= 4 for axis in outer.reduced) else 2,
             "prefetch": int(not is_chain and bool(outer.rows)),
             "grouped": int(self._should_group(outer)),
         }

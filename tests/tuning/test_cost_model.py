@@ -8,6 +8,7 @@ import sys
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 from tuning_harness import MACHINE, instances_of, matmul_kernel
 
 from tilewright.cli import main
@@ -269,3 +270,14 @@ def test_training_on_nothing_is_an_error(tmp_path, capsys):
     assert "no files of records" in capsys.readouterr().err
     assert main(["train", "--no-corpus", "--no-database", "-o", str(tmp_path / "out")]) == 1
     assert "no timings" in capsys.readouterr().err and not (tmp_path / "out").exists()
+
+
+def test_the_heuristic_takes_a_small_window_whole():
+    image = torch.ones(1, 64, 56, 56)
+    pooling = instances_of(lambda x: F.max_pool2d(x, 3, 2, 1), image.to(memory_format=torch.channels_last))
+    default = space_of(pooling[0].kernel, MACHINE).default
+    assert (default["block_k"], default["block_k1"]) == (3, 3)
+    depthwise = instances_of(
+        lambda x, w: F.conv2d(x, w, padding=1, groups=64), image, torch.ones(64, 1, 3, 3)
+    )
+    assert space_of(depthwise[-1].kernel, MACHINE).default["unroll"] >= 3
