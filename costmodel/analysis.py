@@ -53,6 +53,7 @@ class Value:
     is_decoded: bool
     is_int8: bool
     is_bf16: bool
+    is_guarded: bool
 
     @property
     def widest(self) -> Access | None:
@@ -131,6 +132,7 @@ class Analysis:
             is_decoded(roots[0]),
             has_int8_codes(roots[0]),
             uncast(roots[0]).dtype is DType.bf16,
+            any(isinstance(x, Load) and x.guard is not TRUE for x in nodes),
         )
 
     def _access(self, tensor: Tensor, offset: Idx) -> Access:

@@ -39,7 +39,7 @@ OTHER_SIZES = (0.37, 2.3)  # times a symbol's hint
 # How much faster than the default a schedule must be predicted to be, to replace it.
 MARGIN, MARGIN_IF_UNFAMILIAR = 1.015, 1.15
 # The best of hundreds of predictions is too hopeful, and more so for each choice that differs from the default.
-DOUBT_PER_CHANGE, DOUBT_OF_OTHER_VECTORS = 0.003, 0.03
+DOUBT_PER_CHANGE, DOUBT_OF_OTHER_VECTORS = 0.002, 0.03
 DOUBT_OF_TREES = 0.25  # the share of a gain that is left out where the analytic estimate does not see it
 
 log = logging.getLogger("tilewright")
@@ -100,7 +100,7 @@ class Model:
         space = space_of(kernel, machine)
         if operations(kernel) + bytes_moved(kernel) < LEAST_WORK or not self._understands(space):
             return space.default
-        candidates, rows, _ = self._climb(kernel, machine, cache)
+        candidates, rows, _ = self._climb(kernel, machine, cache, gives_up=True)
         better = itertools.takewhile(lambda x: x != space.default, candidates.legal(rows))
         finalists = [*better, space.default]
         # The schedule will serve a whole range of sizes, so it must not lose at the others.
@@ -129,9 +129,12 @@ class Model:
         return all(knob in self.ranking.names for knob in knobs - STRUCTURAL_KNOBS)
 
     def _climb(
-        self, kernel: Kernel, machine: Machine, cache: CacheState
+        self, kernel: Kernel, machine: Machine, cache: CacheState, gives_up: bool = False
     ) -> tuple[Candidates, np.ndarray, np.ndarray]:
-        """A space has millions of schedules, so this climbs from the default. Its rows come least cost first."""
+        """A space has millions of schedules, so this climbs from the default. Its rows come least cost first.
+
+        If it `gives_up`, it stops at a generation in which none comes near to replacing the default.
+        """
         space = space_of(kernel, machine)
         candidates = Candidates(space, machine)
         rows = default = candidates.rows([space.default])
@@ -140,14 +143,16 @@ class Model:
         for parents, children, changes in GENERATIONS:
             new = candidates.unseen(candidates.mutated(rows[:parents], children, changes))
             choices = candidates.columns(np.vstack([default, new]))
-            cost = self.costs(Description(analysis_of(kernel, machine, cache), choices))[1:]
+            cost = self._costs(Description(analysis_of(kernel, machine, cache), choices))[1:]
             rows, costs = np.vstack([rows, new]), np.append(costs, cost)
             # Schedules with one prediction nearly always make the same code.
             costs, distinct = np.unique(costs, return_index=True)
             rows = rows[distinct]
+            if gives_up and not (cost < 0).any():
+                break
         return candidates, rows, costs
 
-    def costs(self, description: Description) -> np.ndarray:
+    def _costs(self, description: Description) -> np.ndarray:
         """The logarithm of each schedule's time over the default's, with an allowance for being wrong."""
         learnt, analytic = (x - x[0] for x in (self._logarithms(description), np.log(description.seconds)))
         return (

@@ -13,6 +13,7 @@ from tilewright.passes.machine import CACHE_LINE
 FMA_LATENCY = 4  # cycles, in each of which two can start
 CODE_SHARE = 0.4  # of the arithmetic that decodes a weight, which is left when its scale is taken out
 PAGE = 4096  # bytes, which is also how far apart the lines in one set of L1 are
+FREE_WAYS = 6  # of one set of L1, for the rows of a register tile
 
 
 class Product(Sweep):
@@ -103,14 +104,22 @@ class Product(Sweep):
             * product(tilings.counts, statement.folded)
         )
         turn = np.where(self._in_runs, self._run / self._terms, tilings.knob("unroll"))
-        spills = np.maximum((2 * rows + 1) * vectors + 1 - tilings.machine.registers, 0)
+        masks = (length % lanes > 0) * (tilings.machine.vector_bytes < 64)
+        held = (np.ceil(rows) * second * (1 + self._in_runs) + 1) * vectors + 1 + masks
+        spills = np.maximum(held - tilings.machine.registers, 0)
+        is_rolled = (tilings.extents[deepest] > tilings.knob("unroll")) | (
+            tilings.at(tilings.counts, deepest) > 1
+        )
         events["multiplies"] += multiplies * ~self._on_integers
         events["byte multiplies"] += multiplies * self._on_integers * 4 / max(tilings.machine.byte_dots, 1)
         events["scaled runs"] += multiplies * self._in_runs * self._terms / self._run
         events["stalls"] += steps * cycles - multiplies / 2
         events["tile loads"] += steps * tiles * rows + multiplies / rows
         events["loop turns"] += steps * tiles / turn
-        events["spills"] += steps * tiles * spills * self._in_runs
+        events["spills in runs"] += steps * tiles * spills * self._in_runs
+        # One accumulator in memory holds up every step.
+        events["spilt steps"] += steps * tiles * (spills > 0) * ~self._in_runs
+        events["border tests"] += multiplies * is_rolled * any(value.is_guarded for value in statement.values)
         events["short loops"] += steps * tiles / tilings.at(tilings.blocks, deepest)
         events["register tiles"] += np.where(is_reduced, results / (rows * second), steps * tiles / depth)
         events["partial results"] += results * tilings.at(self.padding, vector) * ~is_reduced
@@ -122,7 +131,7 @@ class Product(Sweep):
             "rows": rows * second,
             "vectors": vectors,
             "accumulators": rows * second * vectors,
-            "register pressure": ((rows * second + 1) * vectors + 1) / tilings.machine.registers,
+            "register pressure": held / tilings.machine.registers,
             "multiplier use": multiplies / 2 / (steps * cycles),
             "loop body": rows * second * vectors * turn,
             "vector use": 1 / (lanes * tilings.at(self.padding, vector)),
@@ -191,6 +200,10 @@ class Product(Sweep):
         used = np.where(along, width * (widest.element_bytes if widest else 4), 0)
         events["strided steps"] += self._steps * np.minimum(step / PAGE, 1) * (step > 2 * used)
 
+        row_alignment = _alignment(np.where(staged, 0, strides[self._tall]))
+        ways = shape["rows"] * row_alignment / PAGE
+        events["row conflicts"] += self._steps * shape["rows"] * np.clip((ways - FREE_WAYS) / 2, 0, 1)
+
         # The tiles that share one part of the operand follow each other, and the first of them waits for it.
         one_row, one_column = shape["height"] <= shape["rows"], length <= width
         streams = np.where(along, ~rows_outer | one_row, (rows_outer | one_column) & ~one_row)
@@ -216,7 +229,7 @@ class Product(Sweep):
             "block over L2": size / machine.l2_bytes,
             "depth step": step,
             "crowding": np.maximum(_alignment(step) / np.maximum(used, CACHE_LINE), 1),
-            "row alignment": _alignment(np.where(staged, 0, strides[self._tall])),
+            "row alignment": row_alignment,
             "run": tilings.run_bytes(widest) if widest else size,
         }
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -21,8 +22,7 @@ from tilewright.passes.schedule import Schedule
 from tilewright.passes.scheduling import Scheduled, apply_schedule, space_of
 
 # For each round, how many times the best time a schedule may have taken and still be timed again.
-# A first sample may include the first touch of its memory.
-SCREENING = (10, 1.6, 1.3, 1.2, 1.15, 1.1)
+SCREENING = (1.6, 1.3, 1.2, 1.15, 1.1)
 SHORT_SECONDS = (
     1.5e-3  # a sample this short is run once before, to bring its code and scratch into the caches
 )
@@ -88,7 +88,10 @@ def time_all(
     threads: int,
     screening: Sequence[float] = SCREENING,
 ) -> list[float]:
-    """The median of each. The slow ones drop out from round to round, but the first never does."""
+    """The median of each. The slow ones drop out from round to round, but the first never does.
+
+    None is judged by one sample, in which a thread may have been held up.
+    """
     torch.set_num_threads(threads)
     canary, samples, running = _canary(engine), [[] for _ in loaded], list(range(len(loaded)))
 
@@ -105,7 +108,7 @@ def time_all(
         raise Busy("the cores are slower than usual")
 
     first = sample(loaded[0], lambda _: False)
-    for number, limit in enumerate(screening):
+    for number, limit in enumerate((math.inf, *screening)):
         for position in running[:: -1 if number % 2 else 1]:
             samples[position].append(sample(loaded[position], lambda seconds: seconds > 4 * first))
         best = min(statistics.median_low(samples[position]) for position in running)
