@@ -25,14 +25,15 @@ CASES = {
     "ResNet-50": ("microsoft/resnet-50", "AutoModelForImageClassification", IMAGE),
     "ViT-B/16": ("google/vit-base-patch16-224", "AutoModelForImageClassification", IMAGE),
     "SmolLM2, 1 x 128": (SMOLLM, "AutoModelForCausalLM", TEXT),
+    "SmolLM2, 1 x 1": (SMOLLM, "AutoModelForCausalLM", TEXT | tokens(1, 1)),
 }
 
 
 def compiled(
-    run: Callable[[Any], Any], model: Any, choose: Callable[..., Any], freeze: bool
+    run: Callable[[Any], Any], model: Any, choose: Callable[..., Any], options: dict[str, Any]
 ) -> Callable[[], Any]:
     """In an empty cache, which has no winners and no local model."""
-    ours = partial(run, Compiled(model, freeze=freeze, **GENERATED_ONLY).run)
+    ours = partial(run, Compiled(model, **options, **GENERATED_ONLY).run)
     with (
         tempfile.TemporaryDirectory() as folder,
         mock.patch.dict(os.environ, TILEWRIGHT_CACHE_DIR=folder),
@@ -43,7 +44,7 @@ def compiled(
 
 
 @torch.no_grad()
-def compare(model: Any, inputs: dict[str, Any], freeze: bool) -> str:
+def compare(model: Any, inputs: dict[str, Any], options: dict[str, Any]) -> str:
     predict, choices = planning.predicted_schedule, []
 
     def timed(kernel: Any, machine: Any, *rest: Any) -> Any:
@@ -57,7 +58,7 @@ def compare(model: Any, inputs: dict[str, Any], freeze: bool) -> str:
         "heuristic": lambda kernel, machine, *_: space_of(kernel, machine).default,
     }
     result = race(
-        {name: compiled(lambda x: x(**inputs)[0], model, each, freeze) for name, each in choosers.items()}
+        {name: compiled(lambda x: x(**inputs)[0], model, each, options) for name, each in choosers.items()}
     )
     seconds, changed = map(sum, zip(*choices, strict=True))
     spread = result["tilewright"]["spread"]
@@ -68,7 +69,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", default="", metavar="TEXT", help="models with this text in their name")
     parser.add_argument("--unfrozen", action="store_true")
+    parser.add_argument("--weights", metavar="FORMAT", help="such as int4g32")
     settings = parser.parse_args()
+    options = {"freeze": not settings.unfrozen} | ({"weights": settings.weights} if settings.weights else {})
     print(
         "| model | kernels changed | seconds to choose | speed against the heuristic | spread |\n"
         + "|---" * 5
@@ -76,7 +79,7 @@ def main() -> None:
     )
     for name, (repository, kind, inputs) in CASES.items():
         if settings.only.lower() in name.lower():
-            row = compare(load(repository, kind), inputs, freeze=not settings.unfrozen)
+            row = compare(load(repository, kind), inputs, options)
             print(f"| {name} | {row} |", flush=True)
 
 

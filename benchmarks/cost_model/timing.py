@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 
@@ -95,22 +95,22 @@ def time_all(
     torch.set_num_threads(threads)
     canary, samples, running = _canary(engine), [[] for _ in loaded], list(range(len(loaded)))
 
-    def sample(code: Loaded, is_hopeless: Callable[[float], bool]) -> float:
+    def sample(code: Loaded) -> float:
         deadline = time.monotonic() + PATIENCE_SECONDS
         while time.monotonic() < deadline:
             seconds = workload.sample(code)
             if seconds * code.repeats < SHORT_SECONDS:
                 seconds = workload.sample(code)
-            if canary.is_calm() or is_hopeless(seconds):
+            if canary.is_calm():
                 return seconds
             while time.monotonic() < deadline and not canary.is_calm():
                 pass
         raise Busy("the cores are slower than usual")
 
-    first = sample(loaded[0], lambda _: False)
+    sample(loaded[0])
     for number, limit in enumerate((math.inf, *screening)):
         for position in running[:: -1 if number % 2 else 1]:
-            samples[position].append(sample(loaded[position], lambda seconds: seconds > 4 * first))
+            samples[position].append(sample(loaded[position]))
         best = min(statistics.median_low(samples[position]) for position in running)
         running = [
             position for position in running if position == 0 or min(samples[position]) <= limit * best
