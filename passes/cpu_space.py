@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterator
+from functools import cache
 
 from tilewright.ir.expr import Expr
 from tilewright.ir.index import Axis, Idx, bounds, ceil_div, hint, stride_of
@@ -54,6 +55,9 @@ class _Builder:
         self.dtype = contractions[0].left.dtype if contractions else kernel.writes[0].dtype
         self.lanes = machine.lanes(self.dtype)
         self.panel = machine.panel_vectors * self.lanes
+        # Hundreds of candidates ask the same few questions.
+        for name in ("_sizes", "_at_most", "_has_panels", "_operand_cycles", "_store_cycles"):
+            setattr(self, name, cache(getattr(self, name)))
 
     def space(self) -> Space:
         structure = self.structure
@@ -341,7 +345,7 @@ class _Builder:
             reused = size(everything) > REGISTER_ROWS * size(operand.free)
             cycles += size(operand.free) / self.lanes * self._operand_cycles(operand, vector, deepest, reused)
         depth = math.prod(_count(axis, blocks[axis]) for axis in contraction.reduced)
-        stored = access_cost(self.kernel.definitions[0].indices[0], vector, own, self.lanes)
+        stored = self._store_cycles(vector)
         cycles += results / self.lanes * (depth + stored if vector in own else 6 * self.lanes * depth)
         if any(isinstance(axis.extent, int) and axis.extent % blocks[axis] for axis in own):
             cycles *= 1.02  # the extents of ragged blocks are known only at run time
@@ -352,6 +356,9 @@ class _Builder:
             cycles *= 1 + 0.1 * (-sure % self.machine.threads) / sure
         # The last round of tasks leaves threads idle, and one thread may be held up.
         return cycles * (-(-tasks // self.machine.threads) + 0.1 * (self.machine.threads > 1))
+
+    def _store_cycles(self, vector: Axis) -> float:
+        return access_cost(self.kernel.definitions[0].indices[0], vector, self.structure.axes, self.lanes)
 
     def _operand_cycles(self, operand: Expr, vector: Axis, depth: Axis, reused: bool) -> float:
         """For one vector of an operand to arrive from the last-level cache, and be packed if it must."""
