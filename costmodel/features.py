@@ -129,7 +129,7 @@ class Description:
             "runs from memory": runs * cold,
             "runs from L3": runs * into_l2,
         }
-        self._waits = sum(count * CYCLES[name] for name, count in far.items())
+        self._waits = np.sum([count * CYCLES[name] for name, count in far.items()], axis=0)
         stored = analysis.statements[-1].values[0].accesses[0]
         run = tilings.run_bytes(stored)
         is_shared = (machine.threads > 1) * (tilings.tasks > 1) * (run % CACHE_LINE > 0)
@@ -143,8 +143,8 @@ class Description:
     def _overlaps(self) -> dict[str, np.ndarray]:
         """Cycles of waiting for an operand that are spent multiplying too."""
         saved = {"prefetched": np.zeros(self._tilings.count), "demanded": np.zeros(self._tilings.count)}
-        for sweep in self._sweeps:
-            for name, shares in sweep.overlaps.items() if isinstance(sweep, Product) else ():
+        for sweep in (x for x in self._sweeps if isinstance(x, Product)):
+            for name, shares in sweep.overlaps.items():
                 for access, share in shares.items():
                     wait, work = self._waits[:, self._analysis.accesses.index(access)], share * sweep.cycles
                     saved[name] += wait * work / np.hypot(wait, work + 1)
