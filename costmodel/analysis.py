@@ -14,7 +14,7 @@ import numpy as np
 
 from tilewright.costmodel.records import CacheState
 from tilewright.ir.dtypes import DType
-from tilewright.ir.expr import TRUE, Apply, Expr, Indirect, Load, Reduce, Tensor, apply
+from tilewright.ir.expr import TRUE, Apply, Expr, Indirect, Load, NonNegative, Reduce, Tensor, apply
 from tilewright.ir.index import Axis, Idx, hint, stride_of
 from tilewright.ir.node import free_axes, walk
 from tilewright.ir.ops import OPS
@@ -84,6 +84,7 @@ class Analysis:
         doubles = any(tensor.dtype is DType.f64 for tensor in (*kernel.reads, *kernel.writes))
         self.lanes = machine.lanes(DType.f64 if doubles else DType.f32)
         self.kinds = Counter(_kind(node) for node in kernel.nodes)
+        self.diagonal = self.mask(_diagonal(kernel) if self.kinds["expsum"] else ())
         self._accesses: dict[tuple[object, ...], Access] = {}
         self.statements = self._statements(kernel)
         self.loops_around = {
@@ -157,6 +158,15 @@ class Analysis:
 
 
 analysis_of = lru_cache(maxsize=64)(Analysis)
+
+
+def _diagonal(kernel: Kernel) -> frozenset[Axis]:
+    """The two axes of a causal mask, which lets the tiles on one side of it be skipped."""
+    for test in (node for node in kernel.nodes if isinstance(node, NonNegative)):
+        steps = {stride_of(test.index, axis) for axis in test.free}
+        if len(test.free) == 2 and steps == {-1, 1} and len({axis.extent for axis in test.free}) == 1:
+            return test.free
+    return frozenset()
 
 
 def _operands(reduction: Reduce) -> list[Sequence[Expr]]:

@@ -32,6 +32,8 @@ class Sweep:
         self.padding = tilings.pieces(self.lanes) / tilings.extents
         self.repeats = product(tilings.counts, (tilings.parallel | tilings.serial) & ~self.axes)
         self.repeats *= np.where((statement.revisited & (tilings.counts > 1)).any(axis=1), PASSES, 1)
+        if (diagonal := tilings.analysis.diagonal & self.axes).sum() == 2:
+            self.repeats *= (1 + (tilings.blocks / tilings.extents)[:, diagonal].max(axis=1)) / 2
         self.events["statements"] += self.repeats * product(tilings.counts, self.axes)
         self.vector = self._count()
 

@@ -75,7 +75,7 @@ def is_freed(weight: torch.Tensor) -> bool:
     return (
         weight.numel() > 1
         and weight.untyped_storage().nbytes() == weight.itemsize
-        and math.isnan(weight[(0,) * weight.dim()])
+        and math.isnan(weight.detach()[(0,) * weight.dim()])
     )
 
 

@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from support import Compiled, check
 
 from tilewright.ir.tile import If, statements
+from tilewright.passes.steering import steering
 
 LENGTH = 300
 
@@ -120,7 +121,8 @@ def test_masked_tiles_are_never_read_and_empty_rows_match_eager(name, target):
 
 
 def test_causal_tiles_are_skipped_by_index():
-    (part,) = check(SPELLINGS["sdpa causal"], *operands()).parts
+    with steering(schedule={"block_k1": 64}):
+        (part,) = check(SPELLINGS["sdpa causal"], *operands()).parts
     assert any(isinstance(statement, If) for statement in statements(part.program.body))
 
 

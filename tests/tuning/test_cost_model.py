@@ -90,11 +90,22 @@ def test_the_features_of_a_matmul(matmul):
     assert features["work"] == 2 * 96 * 100 * 128
     assert features["balance"] == 3 / 4
     assert features["first vector use"] == pytest.approx(100 / 104)
-    assert features["first register pressure"] == 1
+    assert features["first register pressure"] == (4 * 3 + 3 + 1 + 1) / 16  # the last for the tail's mask
     assert features["tile over L1"] == 4 * (32 * 128 + 128 * 100 + 32 * 100) / (32 << 10)
     assert description.events["multiplies"][0] == pytest.approx(96 * 13 * 128)
     # Each of the three tasks packs all of the right operand.
     assert description.events["staged"][0] == pytest.approx(3 * 13 * 128)
+
+
+def test_tiles_that_a_causal_mask_skips_are_not_counted():
+    def multiplies(is_causal, block):
+        attention = lambda *x: F.scaled_dot_product_attention(*x, is_causal=is_causal)  # noqa: E731
+        (instance,) = instances_of(attention, *torch.ones(3, 1, 1, 256, 32).unbind())
+        schedule = space_of(instance.kernel, MACHINE).default | {"block_m": 64, "block_k1": block, "split": 1}
+        return describe(instance.kernel, [schedule]).events["multiplies"][0]
+
+    assert multiplies(True, 64) / multiplies(False, 64) == 10 / 16
+    assert multiplies(True, 256) == multiplies(False, 256)
 
 
 def test_the_features_follow_the_code_that_is_generated():
