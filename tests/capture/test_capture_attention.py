@@ -51,6 +51,7 @@ def test_training_saves_no_score_matrix():
     assert max(math.prod(saved.shape) for saved in forward.outputs) < 2 * 2 * 48 * 48
 
 
+@pytest.mark.skipif(torch.__version__ < "2.12", reason="under any backend, the strides are not eager's")
 def test_attention_inside_a_torch_module_is_decomposed():
     layer = torch.nn.MultiheadAttention(8, 2, batch_first=True).eval()
     with torch.no_grad():
