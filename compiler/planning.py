@@ -47,8 +47,10 @@ def predicted_schedule(
     return cost_model().best(kernel, machine, state)
 
 
-def predicted_seconds(kernel: Kernel, machine: Machine) -> float:
-    return float(cost_model().seconds(kernel, machine, [space_of(kernel, machine).default])[0])
+def predicted_seconds(kernel: Kernel, chooses: bool, machine: Machine) -> float:
+    model = cost_model()
+    schedule = model.best(kernel, machine) if chooses else space_of(kernel, machine).default
+    return float(model.seconds(kernel, machine, [schedule])[0])
 
 
 def plan_kernels(

@@ -18,7 +18,8 @@ from tilewright.passes.layout import Layouts
 from tilewright.passes.machine import Machine
 from tilewright.passes.measures import points, reductions_in
 
-Predictor = Callable[[Kernel], float]  # the seconds of a nameless kernel
+# The seconds of a nameless kernel: under the schedule that it would get if the flag is set, or else the default.
+Predictor = Callable[[Kernel, bool], float]
 
 # A prediction overrules the rules of thumb only by more than its own usual error.
 MARGIN = 1.25
@@ -45,11 +46,17 @@ class Judge:
 
     def keeps(self, fused: Kernel, apart: Callable[[], Sequence[Kernel]], by_rules: bool) -> bool:
         """Whether to keep the fused kernel. Repeated layers are judged once."""
-        if not (self._predict and is_doubtful(fused, self._machine)):
+        if not ((predict := self._predict) and is_doubtful(fused, self._machine)):
             return by_rules
         if (nameless := self._nameless(fused)) not in self._verdicts:
-            gain = sum(self._predict(self._nameless(kernel)) for kernel in apart()) / self._predict(nameless)
-            self._verdicts[nameless] = gain > (1 / MARGIN if by_rules else MARGIN)
+            parts = [self._nameless(kernel) for kernel in apart()]
+            # Choosing schedules is slow, so it only confirms what the defaults suggest.
+            gains = (
+                sum(predict(part, chooses) for part in parts) / predict(nameless, chooses)
+                for chooses in (False, True)
+            )
+            is_overruled = all(gain < 1 / MARGIN if by_rules else gain > MARGIN for gain in gains)
+            self._verdicts[nameless] = by_rules != is_overruled
         return self._verdicts[nameless]
 
     def _nameless(self, kernel: Kernel) -> Kernel:

@@ -17,11 +17,12 @@ def test_a_clear_prediction_overrules_the_rules_of_thumb(size):
     kernels, asked = Kernels(normalised, *inputs), []
     by_rules = len(kernels.optimised.steps)
 
-    def steps_with(fused_seconds):
-        def predict(kernel):
-            asked.append(kernel)
-            is_fused = len(reductions_in(*kernel.roots)) == 3
-            return fused_seconds if is_fused else 0.5
+    def steps_with(fused_seconds, once_chosen=None):
+        def predict(kernel, chooses):
+            asked.append(chooses)
+            if len(reductions_in(*kernel.roots)) != 3:
+                return 0.5
+            return once_chosen if chooses and once_chosen else fused_seconds
 
         kernels.optimise(predict)
         assert (
@@ -32,4 +33,7 @@ def test_a_clear_prediction_overrules_the_rules_of_thumb(size):
 
     assert [steps_with(seconds) for seconds in (0.5, 0.9, 1.1, 2)] == [2, by_rules, by_rules, 4]
     assert by_rules == (2 if size == 16 else 4)
-    assert len(asked) == 4 * 3  # the second kernel takes the first one's verdict
+    assert asked.count(False) == 4 * 3  # the second kernel takes the first one's verdict
+    assert asked.count(True) == 3  # schedules are chosen only to overrule
+    # A gap between default schedules counts for nothing if the chosen ones close it.
+    assert [steps_with(seconds, once_chosen=1) for seconds in (0.5, 2)] == [by_rules, by_rules]
