@@ -4,13 +4,16 @@ BIN := .venv/bin
 READY := .venv/.ready
 TYPED := build/typed/tilewright
 
-.PHONY: demo test test-idle test-servers test-packaging lint op-db fuzz bench gpu-audit gpu-day setup clean
+.PHONY: demo test test-slow test-idle test-servers test-packaging lint op-db fuzz bench gpu-audit gpu-day setup clean
 
 demo: $(READY)
 	$(BIN)/python examples/demo.py $(ARGS)
 
 test: $(READY)
 	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 8 $(ARGS)
+
+test-slow: $(READY)
+	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 8 -m slow $(ARGS)
 
 test-idle: $(READY)
 	$(BIN)/python -m pytest -m idle $(ARGS)

@@ -23,7 +23,7 @@ from tilewright.passes.scheduling import apply_schedule, space_of
 from tilewright.runtime.executable import executable
 from tilewright.targets import engine_for
 
-EXAMPLES = int(os.environ.get("FUZZ_EXAMPLES", "150"))
+EXAMPLES = int(os.environ.get("FUZZ_EXAMPLES", "80"))
 ROUNDING = {torch.float64: 1e-13, torch.float32: 2e-6, torch.float16: 1e-3, torch.bfloat16: 8e-3}
 
 

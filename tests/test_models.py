@@ -32,6 +32,7 @@ def test_minilm_matches_eager_and_runs_no_aten_arithmetic(freeze):
     assert {event.name for event in profile.events() if event.name.startswith("aten::")} <= NO_ARITHMETIC
 
 
+@pytest.mark.slow
 def test_minilm_over_many_shapes_compiles_twice():
     model = load(AutoModel, MINILM, num_hidden_layers=2)
     compiled = Compiled(model, freeze=True)
@@ -41,6 +42,7 @@ def test_minilm_over_many_shapes_compiles_twice():
     assert len(compiled.graphs) == 2
 
 
+@pytest.mark.slow
 def test_a_minilm_layer_in_triton_matches_eager_and_compiles_for_gpus():
     model, batch = load(AutoModel, MINILM, num_hidden_layers=1), padded_batch(2, 12)
     compiled = Compiled(model, target="interpreter")
@@ -62,7 +64,10 @@ def test_language_models(name, depth, attention):
 
 @pytest.mark.parametrize(
     ("name", "settings"),
-    [("google/vit-base-patch16-224", {"num_hidden_layers": 2}), ("microsoft/resnet-50", {})],
+    [
+        ("google/vit-base-patch16-224", {"num_hidden_layers": 2}),
+        pytest.param("microsoft/resnet-50", {}, marks=pytest.mark.slow),
+    ],
 )
 def test_vision_models(name, settings):
     model, image = load(AutoModelForImageClassification, name, **settings), torch.randn(1, 3, 224, 224)

@@ -12,6 +12,7 @@ from tilewright.costmodel import gpu
 DAY = Path(__file__).parents[2] / "benchmarks" / "gpu" / "day.py"
 
 
+@pytest.mark.slow
 def test_the_rehearsal_tests_races_and_records(tmp_path):
     pytest.importorskip("triton")
     from tilewright.costmodel.gpu_training import read_races
