@@ -5,6 +5,7 @@ import math
 import os
 import random
 
+import pytest
 import torch
 from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
@@ -28,7 +29,9 @@ EXAMPLES = int(os.environ.get("FUZZ_EXAMPLES", "80"))
 ROUNDING = {torch.float64: 1e-13, torch.float32: 2e-6, torch.float16: 1e-3, torch.bfloat16: 8e-3}
 
 
-def random_engine(rng):
+def random_engine(rng, device):
+    if device.type == "cuda":
+        return engine_for(device, None)
     if rng.random() < 0.15:
         return engine_for(torch.device("cpu"), "interpreter")
     engine = engine_for(torch.device("cpu"), "cpu")
@@ -42,20 +45,19 @@ def random_engine(rng):
     return engine
 
 
-def random_schedule(rng, kernel, machine):
-    space = space_of(kernel, machine)
+def random_schedule(rng, kernel, engine):
+    space = space_of(kernel, engine.machine)
     schedule = space.sample(rng) if rng.random() < 0.6 else space.default
     assert space.is_legal(schedule)
     steps = math.prod(-(-hint(axis.extent) // schedule[block_key(axis)]) for axis in space.axes)
     # The interpreter takes a millisecond for each step, and tiny blocks can make nested loops take seconds.
-    return (
-        schedule if steps * schedule.get("split", 1) < (100 if machine.is_gpu else 10**7) else space.default
-    )
+    most = 100 if engine.machine.is_gpu and engine.device.type == "cpu" else 10**7
+    return schedule if steps * schedule.get("split", 1) < most else space.default
 
 
-def copy(tensor):
+def copy(tensor, device="cpu"):
     """With the same strides and offset."""
-    storage = torch.empty(0, dtype=tensor.dtype).set_(tensor.untyped_storage().clone())
+    storage = torch.empty(0, dtype=tensor.dtype).set_(tensor.untyped_storage().clone()).to(device)
     return storage.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
 
 
@@ -75,12 +77,14 @@ class RandomChooser(Chooser):
         return super().choose(kind, tensor, proposal, ways)
 
 
-def compile_randomly(program, rng, chooser):
+def compile_randomly(program, rng, chooser, device):
     mode = "symbolic" if rng.random() < 0.15 else "fake"
     function = torch.func.functionalize(lambda *inputs: program(*inputs))
-    graph = make_fx(function, decompositions(training=False), tracing_mode=mode)(*map(copy, program.inputs))
+    examples = [copy(x, device) for x in program.inputs]
+    with device:
+        graph = make_fx(function, decompositions(training=False), tracing_mode=mode)(*examples)
     graph.graph.eliminate_dead_code()
-    captured, engine = lower(graph, strict=False), random_engine(rng)
+    captured, engine = lower(graph, strict=False), random_engine(rng, device)
     verify(captured.program)
     inputs = enumerate(captured.program.inputs[: len(program.inputs)])
     frozen = {
@@ -92,15 +96,13 @@ def compile_randomly(program, rng, chooser):
     optimised = optimise(captured.program, engine.machine, frozen, allows_aten=True, chooser=chooser)
     scheduled = {}
     for kernel in dict.fromkeys(instance.kernel for instance in optimised.instances):
-        scheduled[kernel] = apply_schedule(
-            kernel, random_schedule(rng, kernel, engine.machine), engine.machine
-        )
+        scheduled[kernel] = apply_schedule(kernel, random_schedule(rng, kernel, engine), engine.machine)
         for checked in (kernel, *scheduled[kernel].programs):
             verify(checked)
     return executable(make_plan(optimised, scheduled), engine, captured.constants)
 
 
-def check(seed, at_the_ends=False, decides=False):
+def check(seed, at_the_ends=False, decides=False, device="cpu"):
     rng = random.Random(seed)
     program = RandomProgram(rng, most_steps=4 if at_the_ends else 11)
     floats = [
@@ -109,9 +111,10 @@ def check(seed, at_the_ends=False, decides=False):
     # One rounding of the largest intermediate, in its own type, is within the rights of any order of summation.
     rounding = max((ROUNDING[x.dtype] * max(x.abs().max().item(), 1) for x in floats), default=0)
     program = AtTheEnds(program) if at_the_ends else program
-    ours, eagers, wides = ([copy(x) for x in program.inputs] for _ in range(3))
+    ours, eagers, wides = ([copy(x, own) for x in program.inputs] for own in (device, "cpu", "cpu"))
     wides = [x.double() if x.is_floating_point() else x for x in wides]
-    got = [*compile_randomly(program, rng, RandomChooser(seed) if decides else Chooser())(list(ours)), *ours]
+    run = compile_randomly(program, rng, RandomChooser(seed) if decides else Chooser(), torch.device(device))
+    got = [x.cpu() for x in (*run(list(ours)), *ours)]
     want, precise = [*program(*eagers), *eagers], [*program(*wides, wide=True), *wides]
     for actual, expected, exact in zip(got, want, precise, strict=True):
         assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
@@ -146,3 +149,10 @@ def test_any_decisions_match_eager(seed):
 @example(85)
 def test_inputs_near_the_ends_of_the_range_match_eager(seed):
     check(seed, at_the_ends=True)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("seed", range(2 * EXAMPLES))
+def test_random_programs_match_eager_on_a_gpu(seed, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn.conv, "fp32_precision", "ieee")
+    check(seed, decides=seed % 4 == 0, device="cuda:0")

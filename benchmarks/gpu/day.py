@@ -37,6 +37,9 @@ NEEDED = (
     "cmaes",
     "cloudpickle",
     "webencodings",
+    "xgboost-cpu",
+    "expecttest",
+    "hypothesis",
     "pytest",
     "pytest-xdist",
     "transformers>=5",
@@ -121,13 +124,15 @@ def jobs_of(stage: str, arguments: argparse.Namespace) -> list[Job]:
             "--continue-on-collection-errors",
         ]
         options += ["-m", "" if arguments.rehearse else "gpu", f"--test-limit={arguments.limit / 2}"]
-        workers = 1 if arguments.rehearse else max(arguments.jobs * 3 // 4, 1)
+        options += ["--maxschedchunk=1"]  # or one worker gets a whole run of slow tests
+        workers = 1 if arguments.rehearse else arguments.jobs
         command = [sys.executable, "-m", "pytest", *options, f"--numprocesses={workers}", *tests]
         return [Job(" ".join(["pytest", *(tests if arguments.only else ())]), command)] if tests else []
     if stage == "race":
         rehearsed = (*rehearsal.FAULTY * arguments.faults, *rehearsal.WORKLOADS)
         listed = rehearsed if arguments.rehearse else workloads.WORKLOADS
         command = [sys.executable, HERE / "race.py", *["--max-autotune"] * arguments.max_autotune]
+        command += (f"--skip={text}" for text in arguments.skip)
     else:
         listed = rehearsal.PROBLEMS if arguments.rehearse else problems.PROBLEMS
         schedules = arguments.schedules or (2 if arguments.rehearse else 24)
@@ -195,6 +200,7 @@ def parser() -> argparse.ArgumentParser:
     add("--limit", type=float, default=300, help="seconds for one workload or kernel (300); a test gets half")
     add("--jobs", type=int, default=min(len(os.sched_getaffinity(0)), 16), help="processes at a time")
     add("--max-autotune", action="store_true", help="also race that mode of Inductor, which takes minutes")
+    add("--skip", nargs="+", default=[], metavar="TEXT", help="contenders whose names hold one of these")
     add("--schedules", type=int, help="to time of each kernel (24)")
     add("--rehearse", action="store_true", help="with tiny sizes, in Triton's interpreter")
     add("--faults", action="store_true", help="rehearse with a workload that crashes and one that hangs")

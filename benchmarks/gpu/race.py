@@ -1,6 +1,7 @@
 """Races eager, Inductor and Tilewright on one workload, in bfloat16 and in turns. `day.py race` runs all of them.
 
 Contenders join one at a time. Each is checked, and then all so far are timed, so a crash loses none of the earlier.
+At the end each is profiled.
 """
 
 from __future__ import annotations
@@ -10,7 +11,7 @@ import copy
 import statistics
 import time
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -26,6 +27,7 @@ LAYERS = 2
 CHECKS = 5  # the third call replays a CUDA graph, and a race in a kernel need not show in each
 ROUNDS = {"cuda": 30, "cpu": 3}
 LEAST_SECONDS = 0.2  # of one timing; its first third lets the GPU's clocks rise
+PROFILED = 5  # calls
 
 Run = Callable[[], torch.Tensor]
 
@@ -74,31 +76,44 @@ def rounded(model: torch.nn.Module, format: str) -> torch.nn.Module:
     return model
 
 
-def seconds_of(run: Run, device: str) -> float:
+def seconds_of(run: Run, device: str) -> tuple[float, float]:
+    """The time until the device has finished, and that until the call returns."""
     synchronize = torch.get_device_module(device).synchronize
     synchronize()
     start = time.perf_counter()
     run()
+    returned = time.perf_counter()
     synchronize()
-    return time.perf_counter() - start
+    return time.perf_counter() - start, returned - start
 
 
 def timed(runs: dict[str, Run], device: str) -> dict[str, dict[str, float]]:
     """The median of each, and the distance of its quartiles as a share of that."""
-    one_round = sum(seconds_of(run, device) for run in runs.values())
-    rounds: list[list[float]] = []
+    one_round = sum(seconds_of(run, device)[0] for run in runs.values())
+    rounds: list[list[tuple[float, float]]] = []
     with alone(3 + 10 * ROUNDS[device] * one_round):
         end = time.perf_counter() + LEAST_SECONDS
         while len(rounds) < ROUNDS[device] or time.perf_counter() < end:
             rounds.append([seconds_of(run, device) for run in runs.values()])
-    quartiles = map(statistics.quantiles, zip(*rounds[len(rounds) // 3 :], strict=True))
-    return {
-        name: {"ms": 1e3 * median, "spread": (high - low) / median}
-        for name, (low, median, high) in zip(runs, quartiles, strict=True)
-    }
+    figures = {}
+    for name, own in zip(runs, zip(*rounds[len(rounds) // 3 :], strict=True), strict=True):
+        wholes, hosts = zip(*own, strict=True)
+        (low, median, high), host = statistics.quantiles(wholes), statistics.median(hosts)
+        figures[name] = {"ms": 1e3 * median, "spread": (high - low) / median, "host ms": 1e3 * host}
+    return figures
 
 
-def race(workload: Workload, device: str, max_autotune: bool) -> None:
+def kernels_of(run: Run) -> list[tuple[str, float]]:
+    """The kernels and copies of one call in order, with their microseconds on the GPU."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        for _ in range(PROFILED):
+            seconds_of(run, "cuda")
+    events = [x for x in profile.events() if x.device_type == torch.autograd.DeviceType.CUDA]
+    events.sort(key=lambda event: event.time_range.start)
+    return [(x.name[:100], round(x.device_time, 1)) for x in events[-(len(events) // PROFILED) :]]
+
+
+def race(workload: Workload, device: str, max_autotune: bool, skipped: Sequence[str]) -> None:
     def running(function: Any, owner: torch.nn.Module, given: dict[str, Any]) -> Run:
         own = tree_map_only(torch.Tensor, torch.clone, given)
         for name in own.keys() & {"keys", "values"}:  # or Inductor records no graph that writes the cache
@@ -119,7 +134,10 @@ def race(workload: Workload, device: str, max_autotune: bool) -> None:
 
     runs: dict[str, Run] = {}
     checks: dict[str, dict[str, float]] = {}
+    times: dict[str, dict[str, float]] = {}
     for name, make in contenders(workload, model, device, max_autotune):
+        if name != "eager" and any(text in name for text in skipped):
+            continue
         with attempt(name):
             start, own = time.perf_counter(), ours_want if name.startswith("tilewright") else want
             run = running(make(), model, inputs)
@@ -129,14 +147,22 @@ def race(workload: Workload, device: str, max_autotune: bool) -> None:
                 raise AssertionError(
                     f"errors of {errors.numpy(force=True)}; eager's is {checks['eager']['error']:.2g}"
                 )
-            report({who: x | checks[who] for who, x in timed(runs | {name: run}, device).items()})
+            times = {who: x | checks[who] for who, x in timed(runs | {name: run}, device).items()}
+            report(times)
             runs[name] = run
+    if device == "cuda":
+        # The profiler takes seconds to start, and slows every later launch.
+        with attempt("the profile"):
+            kernels_of(runs["eager"])
+            with alone(30):
+                report({name: times[name] | {"kernels": kernels_of(run)} for name, run in runs.items()})
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workload", help="its name")
     parser.add_argument("--max-autotune", action="store_true", help="also race that mode of Inductor")
+    parser.add_argument("--skip", action="append", default=[], help="contenders whose names hold this")
     parser.add_argument(
         "--rehearse", action="store_true", help="in the interpreter, where times mean nothing"
     )
@@ -146,7 +172,8 @@ def main() -> None:
     }
     if arguments.workload not in named:
         parser.error(f"the workloads are {'; '.join(named)}")
-    race(named[arguments.workload], "cpu" if arguments.rehearse else "cuda", arguments.max_autotune)
+    device = "cpu" if arguments.rehearse else "cuda"
+    race(named[arguments.workload], device, arguments.max_autotune, arguments.skip)
 
 
 if __name__ == "__main__":

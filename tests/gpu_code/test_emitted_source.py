@@ -186,6 +186,20 @@ def test_every_config_gives_eagers_answer(emit, tmp_path):
                 assert all(error <= case.tolerance for error in errors), (name, trial, number, errors)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", CASES)
+def test_the_module_gives_eagers_answer_on_a_gpu(emit, name, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn.conv, "fp32_precision", "ieee")
+    case = CASES[name]
+    calls, function = case.calls(), case.function
+    forward = runpy.run_path(emit(name, case, calls[0]))["forward"]
+    function = copy.deepcopy(function).double() if isinstance(function, torch.nn.Module) else function
+    for arguments in calls:
+        wide, moved = tuple(map(widened, arguments)), [x.cuda() for x in arguments]
+        got, want = tree_leaves((forward(*moved), moved)), tree_leaves((function(*wide), wide))
+        assert max(relative_error(x.cpu(), y) for x, y in zip(got, want, strict=True)) <= case.tolerance
+
+
 @pytest.fixture
 def compiled(monkeypatch):
     """Triton compiles each launch for an H100 and starts nothing. The list gets the compiled kernels."""

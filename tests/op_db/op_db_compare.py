@@ -81,7 +81,7 @@ class Case:
         gradients = []
         if roots and sources:
             generator = torch.Generator().manual_seed(1)
-            seeds = [torch.randn(x.shape, generator=generator).to(x.dtype) for x in roots]
+            seeds = [torch.randn(x.shape, generator=generator).to(x) for x in roots]
             gradients = torch.autograd.grad(roots, sources, seeds, materialize_grads=True)
         return [*results, *tensors], list(gradients)
 
@@ -190,15 +190,17 @@ def check_op(
     dynamic=False,
     gradients=False,
     evaluator=False,
+    device="cpu",
     before_sample=lambda: None,
 ):
     """A status, and the reason for it."""
     # Each run is seeded here, and the database's own seeding would hide an op from Dynamo.
     common_methods_invocations.wrapper_set_seed = lambda function, *args, **kwargs: function(*args, **kwargs)
     torch.manual_seed(seed)
-    differentiable = gradients and op.supports_autograd and dtype in op.supported_backward_dtypes("cpu")
-    groups = [list(op.sample_inputs("cpu", dtype, requires_grad=differentiable))]
-    if op.error_inputs_func and dtype is torch.float32:
+    differentiable = gradients and op.supports_autograd and dtype in op.supported_backward_dtypes(device)
+    groups = [list(op.sample_inputs(device, dtype, requires_grad=differentiable))]
+    # On a GPU, a bad input may end in an assertion that fails all later work of the process.
+    if op.error_inputs_func and dtype is torch.float32 and device == "cpu":
         # Dynamo turns `out=` into a copy before any backend sees it.
         inputs = (error.sample_input for error in op.error_inputs("cpu"))
         groups.append([sample for sample in inputs if "out" not in sample.kwargs])
