@@ -39,27 +39,18 @@ class Forest:
     features: np.ndarray  # [tree, node]: a place in `names`
     thresholds: np.ndarray  # [tree, node]: a value that is at least this goes right, and NaN goes left
     leaves: np.ndarray  # [tree, leaf]
-    ranges: np.ndarray  # [feature, 2]: the least and the greatest value that it was fitted on
 
     def __post_init__(self) -> None:
         trees, nodes = self.features.shape
-        shapes = (self.thresholds.shape, self.leaves.shape, self.ranges.shape)
-        if nodes & (nodes + 1) or shapes != ((trees, nodes), (trees, nodes + 1), (len(self.names), 2)):
+        shapes = (self.thresholds.shape, self.leaves.shape)
+        if nodes & (nodes + 1) or shapes != ((trees, nodes), (trees, nodes + 1)):
             raise ValueError("a forest's arrays do not fit each other")
         if self.features.dtype.kind not in "iu" or not all(isinstance(name, str) for name in self.names):
             raise ValueError("a forest's features are of the wrong type")
         if not ((self.features >= 0) & (self.features < len(self.names))).all():
             raise ValueError("a node tests a feature that the forest does not have")
-        numbers = (self.thresholds, self.leaves, self.ranges)
-        if not all(x.dtype.kind == "f" and np.isfinite(x).all() for x in numbers):
+        if not all(x.dtype.kind == "f" and np.isfinite(x).all() for x in (self.thresholds, self.leaves)):
             raise ValueError("a forest's numbers are not all finite floats")
-
-    def has_seen(self, name: str, value: float) -> bool:
-        """Whether a value is within those that it was fitted on. A feature that it lacks makes no difference."""
-        if name not in self.names:
-            return True
-        least, greatest = self.ranges[self.names.index(name)]
-        return bool(least <= value <= greatest)
 
     def predict(self, columns: Columns) -> np.ndarray:
         """The sum of the trees, for each row."""
@@ -100,7 +91,7 @@ def forests_in(arrays: Mapping[str, np.ndarray]) -> dict[str, Forest]:
     return {
         name: Forest(
             tuple(arrays[f"{name}.names"].tolist()),
-            *(arrays[f"{name}.{field}"] for field in ("features", "thresholds", "leaves", "ranges")),
+            *(arrays[f"{name}.{field}"] for field in ("features", "thresholds", "leaves")),
         )
         for name in (key.removesuffix(".names") for key in arrays if key.endswith(".names"))
     }

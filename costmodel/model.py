@@ -7,7 +7,7 @@ import json
 import logging
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 from pathlib import Path
 
@@ -51,6 +51,7 @@ class CostModel:
     prices: Prices
     ranking: Forest
     level: Forest
+    paces: Mapping[str, float] = field(default_factory=dict)  # a factor on the times of each kind of CPU
     gpu_forests: Mapping[str, Forest] | None = None  # in place of the shipped ones
     timings: tuple[Record, ...] = ()
 
@@ -59,7 +60,7 @@ class CostModel:
         """A hash that tells models apart, for the key of anything that is cached from one."""
         forests = (self.ranking, self.level, *(self.gpu_forests or gpu_model.shipped()).values())
         leaves = b"".join(forest.leaves.tobytes() for forest in forests)
-        return hashlib.sha256(repr(self.prices).encode() + leaves).hexdigest()
+        return hashlib.sha256(repr((self.prices, self.paces)).encode() + leaves).hexdigest()
 
     def seconds(
         self, kernel: Kernel, machine: Machine, schedules: Sequence[Schedule], cache: CacheState = HOT
@@ -70,6 +71,7 @@ class CostModel:
         timed = [record for record in own if space.is_legal(record.schedule)]
         everything = [*(record.schedule for record in timed), *schedules]
         logarithms = self._for(machine).log_seconds(kernel, machine, everything, cache)
+        logarithms += math.log(self._pace(machine))
         if timed:
             measured = np.array([record.seconds for record in timed])
             logarithms = corrected(columns_of(space, everything), logarithms, measured)
@@ -89,7 +91,7 @@ class CostModel:
             gpu = machine.gpu
             multiplies, bandwidth = gpu.tensor_multiplies * machine.threads * gpu.clock, gpu.bandwidth
         else:
-            cycles = self.prices[CLOCK] * machine.threads
+            cycles = self.prices[CLOCK] * machine.threads / self._pace(machine)
             multiplies = 2 * machine.lanes(DType.f32) * cycles
             is_cold = cache.weights and cache.graph_bytes > self.prices[LAST_LEVEL]
             bandwidth = cycles * (MEMORY_BYTES_PER_CYCLE if is_cold else CACHE_BYTES_PER_CYCLE)
@@ -101,12 +103,22 @@ class CostModel:
 
     def save(self, path: Path) -> None:
         forests = {"ranking": self.ranking, "level": self.level}
-        save_forests(path, forests, prices=np.array(json.dumps(self.prices)))
+        prices, paces = (np.array(json.dumps(x)) for x in (self.prices, self.paces))
+        save_forests(path, forests, prices=prices, paces=paces)
+
+    def _pace(self, machine: Machine) -> float:
+        return self.paces.get(kind_of(machine), 1)
 
     def _for(self, machine: Machine) -> CpuModel | gpu_model.GpuModel:
         if machine.is_gpu:
             return gpu_model.GpuModel(self.gpu_forests)
         return CpuModel(self.prices, self.ranking, self.level)
+
+
+def kind_of(machine: Machine) -> str:
+    """What two CPUs have in common if they share a pace. It is stored, so its recipe never changes."""
+    vectors = f"{machine.registers} x {machine.vector_bytes} B, dots of {machine.byte_dots}"
+    return f"{vectors}, L1 {machine.l1_bytes}, L2 {machine.l2_bytes}"
 
 
 def load_model(local: Path | None = None) -> CostModel:
@@ -144,4 +156,7 @@ def read_model(path: Path) -> CostModel:
             raise ValueError("a price is out of range")
         if any(abs(forest.leaves).max() > GREATEST_LEAF for forest in forests.values()):
             raise ValueError("a leaf is out of range")
-        return CostModel(prices, ranking, forests["level"])
+        paces = json.loads(arrays["paces"].item()) if "paces" in arrays else {}
+        if not all(0 < pace < math.inf for pace in paces.values()):
+            raise ValueError("a pace is out of range")
+        return CostModel(prices, ranking, forests["level"], paces)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
 
@@ -16,7 +16,7 @@ from tilewright.costmodel.cpu.features import Description
 from tilewright.costmodel.cpu.kernel_summary import KernelSummary
 from tilewright.costmodel.cpu.prices import CLOCK, LAST_LEVEL, LAUNCH, PRIOR, Prices
 from tilewright.costmodel.forest import Columns
-from tilewright.costmodel.model import TRAINED, CostModel
+from tilewright.costmodel.model import TRAINED, CostModel, kind_of
 from tilewright.costmodel.records import Record, RecordError, read_records, record_files
 from tilewright.costmodel.xgboost_fit import fit_forest
 from tilewright.ir.parser import parse
@@ -54,6 +54,10 @@ class Example:
     seconds: np.ndarray
     weights: np.ndarray
     importance: float
+
+    @property
+    def kind(self) -> str:
+        return kind_of(self.analysis.machine)
 
     def described(self, prices: Prices) -> Description:
         return Description(self.analysis, self.choices, prices)
@@ -98,7 +102,18 @@ def examples_of(records: Iterable[Record], importance: float = 1) -> list[Exampl
 def train(examples: Sequence[Example]) -> CostModel:
     if not examples:
         raise RecordError("there are no timings of CPU schedules to train on")
-    return fit_forests(examples, fit_prices(examples))
+    # Or the trees would take a machine's speed for an effect of its vectors or of its caches' sizes.
+    paces = fit_paces(examples)
+    examples = [replace(example, seconds=example.seconds / paces[example.kind]) for example in examples]
+    return replace(fit_forests(examples, fit_prices(examples)), paces=paces)
+
+
+def fit_paces(examples: Sequence[Example]) -> dict[str, float]:
+    """For each kind of CPU, the median of its times over the estimate with the prices in `PRIOR`."""
+    ratios = defaultdict(list)
+    for example in examples:
+        ratios[example.kind].append(np.median(example.seconds / example.described(PRIOR).seconds[1:]))
+    return {kind: float(np.median(own)) for kind, own in ratios.items()}
 
 
 def fit_prices(examples: Sequence[Example]) -> Prices:

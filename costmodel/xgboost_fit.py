@@ -50,8 +50,7 @@ def fit_forest(
     fitted = json.loads(booster.save_raw("json"))["learner"]["gradient_booster"]["model"]["trees"]
     filled = [_filled(tree, settings["max_depth"]) for tree in fitted]
     features, thresholds, leaves = map(np.stack, zip(*filled, strict=True))
-    ranges = np.stack([matrix.min(axis=1), matrix.max(axis=1)], axis=1)
-    return Forest(names, features, thresholds, leaves, ranges)
+    return Forest(names, features, thresholds, leaves)
 
 
 def _filled(tree: dict[str, Any], depth: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

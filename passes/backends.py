@@ -30,7 +30,6 @@ class Backend:
     launch_class: Callable[[Kernel, Schedule], Hashable]  # programs share a launch only where this is equal
     weight_layout: Callable[[Format, tuple[int, int, int], Machine, bool], BitLayout]
     prefers_library: Callable[[Kernel, Machine], bool]  # to our kernel, when neither has been timed
-    predicts_alternatives: bool  # the cost model is known to be accurate enough to overrule the rules
 
 
 def _needs_amx(kernel: Kernel, machine: Machine) -> bool:
@@ -46,7 +45,6 @@ BACKENDS = {
         launch_class=lambda kernel, schedule: None,
         weight_layout=cpu_layout,
         prefers_library=_needs_amx,
-        predicts_alternatives=True,
     ),
     "gpu": Backend(
         passes=("float32_scans", "merge_sides"),
@@ -56,7 +54,6 @@ BACKENDS = {
         launch_class=launch_class,
         weight_layout=gpu_layout,
         prefers_library=lambda kernel, machine: True,
-        predicts_alternatives=False,
     ),
 }
 

@@ -2,7 +2,8 @@
 
 A score is the best time over the chosen schedule's time. The model chooses from a kernel's whole space. Its
 choices, its rivals' and the ten best recorded schedules are timed again, in turns. With `--recorded` it chooses
-among the recorded schedules, and nothing is timed. `--without-cpu` does so on a CPU that the model has never seen.
+among the recorded schedules, and nothing is timed. `--without-cpu` does so on a CPU that the model has never seen,
+and probes it if it is this one.
 """
 
 from __future__ import annotations
@@ -31,6 +32,7 @@ from tilewright.jit.target import host
 from tilewright.measure.workload import Workload
 from tilewright.passes.lower import space_of
 from tilewright.passes.schedule.space import Schedule, Space
+from tilewright.tuning.probe import probed_pace
 
 LEAST_RECORDS = 200
 SINGLES = 4  # schedules for all kernels alike that are timed, of which the best in hindsight counts
@@ -84,11 +86,11 @@ def held_out_model(folder: Path) -> CostModel:
     return read_model(path)
 
 
-def report_recorded(model: CostModel, records: Sequence[Record]) -> None:
+def report_recorded(model: CostModel, records: Sequence[Record], pace: float = 1) -> None:
     rows = defaultdict(list)
     for group in grouped(records):
         schedules, measured = [x.schedule for x in group], np.array([x.seconds for x in group])
-        predicted = Case(group[:1]).predicted(model, schedules)
+        predicted = pace * Case(group[:1]).predicted(model, schedules)
         ranked = measured[predicted.argsort()]
         # A kernel's first record is the heuristic's.
         scores = measured.min() / np.array([ranked[0], ranked[:5].min(), measured[0]])
@@ -195,7 +197,8 @@ def main() -> None:
             parser.error(f"the corpus has these CPUs: {'; '.join(sorted({x.hardware for x in corpus}))}")
         model = train(examples_of(x for x in corpus if name not in x.hardware))
         model.save(settings.folder / f"without {name}.npz")
-        return report_recorded(model, held_out)
+        pace = probed_pace(model, CpuEngine(host(), 2)) if name in hardware_name() else 1
+        return report_recorded(model, held_out, pace)
     if settings.recorded:
         return report_recorded(held_out_model(settings.folder), split_corpus()[1])
     folder, engine, model = settings.folder, CpuEngine(host(), 2), held_out_model(settings.folder)

@@ -19,6 +19,7 @@ from tilewright.support.cache import Cache
 from tilewright.tuning.decide import Verdict, Verdicts, decide, decided_graph
 from tilewright.tuning.fingerprint import has_real_timings
 from tilewright.tuning.location import default_storage
+from tilewright.tuning.predict import cost_model, stays_in_library
 from tilewright.tuning.stored_decisions import search_id, stored_verdicts
 from tilewright.tuning.tuner import Untuned
 from tilewright.tuning.variants import Variant
@@ -43,14 +44,25 @@ def decided(rules: Variant, context: CompileContext, key: Sequence[str]) -> Kern
             if database.storage.exists:
                 measured = stored_verdicts(database, engine)
                 tuned = stored_winners(database, kernels_of(graph), engine, options.library)
-                run = database.finished(search_id(graph, engine, options))
-                # The first release searched only schedules, and an upgrade repeats no search.
-                run = run or finished_search(database, kernels_of(graph), engine, options, tuned)
-                is_wanted = is_wanted and not (run and run.budget >= options.budget)
+                is_wanted = is_wanted and not _was_searched(database, graph, context, tuned)
+
+    def predicted() -> Verdicts:
+        # The cost model has no times for a library's kernels.
+        in_library = (x for x in rules.counts if stays_in_library(x, engine.machine, options))
+        return decide(rules, measured, {*tuned, *in_library})
+
     if is_wanted:
-        return _searched(rules, context, decide(rules, measured, tuned), tuned)
-    key = ("decided", *key, repr(measured), *map(to_text, tuned))
-    return Cache().remember(key, lambda: decided_graph(rules, decide(rules, measured, tuned)))
+        return _searched(rules, context, predicted(), tuned)
+    key = ("decided", *key, cost_model().digest, repr(measured), *map(to_text, tuned))
+    return Cache().remember(key, lambda: decided_graph(rules, predicted()))
+
+
+def _was_searched(database: Database, graph: KernelGraph, context: CompileContext, tuned: Winners) -> bool:
+    engine, options = context.engine, context.options
+    run = database.finished(search_id(graph, engine, options))
+    # The first release searched only schedules, and an upgrade repeats no search.
+    run = run or finished_search(database, kernels_of(graph), engine, options, tuned)
+    return run is not None and run.budget >= options.budget
 
 
 @contextmanager

@@ -11,6 +11,7 @@ import torch
 
 from tilewright.driver.context import CompileContext
 from tilewright.driver.deciding import decided
+from tilewright.faults import describe_fault
 from tilewright.ir.expr import Tensor
 from tilewright.ir.printer import to_text
 from tilewright.ir.program import Program
@@ -22,7 +23,6 @@ from tilewright.passes.pipeline import PassInput, run_passes
 from tilewright.passes.plugins import overridden, undumped
 from tilewright.quant.select import choose_storage
 from tilewright.support.cache import Cache
-from tilewright.tuning.predict import cost_model
 from tilewright.tuning.variants import Variant
 
 log = logging.getLogger("tilewright")
@@ -33,7 +33,7 @@ def optimise_program(program: Program, context: CompileContext) -> KernelGraph:
     given, overrides = pass_input(program, context), overridden.get()
     # How schedules are chosen does not change the kernels that the rules propose.
     settings = dataclasses.replace(context.options, tune="predict", budget=1, cuda_graphs=False)
-    facts = (settings, cost_model().digest, _precision_flags(), list(given.quantised.values()))
+    facts = (settings, _precision_flags(), list(given.quantised.values()))
     frozen = sorted(tensor.name for tensor in given.frozen)
     key = (context.engine.identity, repr(facts), *frozen, to_text(program, origins=True))
     rules = Variant(given, overrides.decisions)
@@ -55,9 +55,10 @@ def _decided_or_proposed(rules: Variant, context: CompileContext, key: Sequence[
     try:
         return decided(rules, context, key)
     except Exception as error:
-        if context.options.strict:
+        if context.options.strict or isinstance(error, Warning):  # a filter has made it an error
             raise
-        log.warning("the rules' graph is used, since weighing its alternatives failed: %r", error)
+        fault = describe_fault(error, rules.given.program)
+        log.warning("the rules' graph is used, since weighing its alternatives failed. %s", fault)
         log.debug("compiler fault", exc_info=error)
         return rules.graph
 

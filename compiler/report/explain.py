@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache
@@ -16,6 +17,7 @@ from tilewright.ir.expr import Tensor
 from tilewright.ir.index import hint
 from tilewright.ir.program import Call, Kernel, Origin, View
 from tilewright.options import parse_options
+from tilewright.passes.alternatives import Decision
 from tilewright.passes.analysis.work import bytes_moved, flops, size_in_bytes
 from tilewright.passes.lower import space_of
 from tilewright.passes.plan.plan import Launch, LibraryCall, Part, Plan
@@ -25,6 +27,7 @@ from tilewright.quant.packer import dequantised, is_freed
 from tilewright.report import Fallback, KernelReport, Report, SourceLine, StoredValue, WeightReport
 from tilewright.runtime.engine import Engine
 from tilewright.tuning.predict import cost_model
+from tilewright.tuning.probe import probed_pace
 
 _NUMBERS = itertools.count()
 _PARTIAL = "it holds the parts of a split reduction, for the next kernel to merge"
@@ -72,9 +75,8 @@ def report_of(graphs: Sequence[tuple[Plan, Engine]], weights: tuple[WeightReport
     )
     calls = (step for step, _, _ in steps if type(step) is Call and step.origins)
     fallbacks = tuple(Fallback(call.origins[0].op, _lines(call.origins)) for call in calls)
-    return Report(
-        len(graphs), kernels, fallbacks, weights, tuple(x for plan, _ in graphs for x in plan.decisions)
-    )
+    decisions = tuple(_scaled(x, engine) for plan, engine in graphs for x in plan.decisions)
+    return Report(len(graphs), kernels, fallbacks, weights, decisions)
 
 
 def layer_report(packing: Packing, weight: torch.Tensor, name: str | None = None) -> WeightReport:
@@ -92,6 +94,13 @@ def layer_report(packing: Packing, weight: torch.Tensor, name: str | None = None
         original_bytes=weight.numel() * weight.itemsize,
         error=error,
     )
+
+
+def _scaled(decision: Decision, engine: Engine) -> Decision:
+    """The decision, with any predicted times on the scale of this CPU."""
+    pace = probed_pace(cost_model(), engine) if decision.source == "predicted" else 1
+    before, after = pace * decision.seconds_before, pace * decision.seconds_after
+    return dataclasses.replace(decision, seconds_before=before, seconds_after=after)
 
 
 def _lines(origins: Iterable[Origin]) -> tuple[SourceLine, ...]:
@@ -127,6 +136,8 @@ def _kernel(launch: Launch, plan: Plan, engine: Engine) -> KernelReport:
         StoredValue(name, hint(memory.numel) * memory.dtype.size, plan.reasons.get(name, _PARTIAL))
         for name, memory in written.items()
     )
+    model, machine = cost_model(), engine.machine
+    pace = probed_pace(model, engine)
     return KernelReport(
         name="+".join(dict.fromkeys(part.program.name for part in launch.parts)),
         ops=tuple(dict.fromkeys(origin.op for origin in origins)),
@@ -135,8 +146,8 @@ def _kernel(launch: Launch, plan: Plan, engine: Engine) -> KernelReport:
         bytes=sum(bytes_moved(part.kernel) for part in launch.parts),
         stores=tuple(stores),
         source=engine.source(launch),
-        predicted_seconds=sum(_predicted_seconds(part, engine.machine) for part in launch.parts),
-        bound_seconds=sum(cost_model().least_seconds(part.kernel, engine.machine) for part in launch.parts),
+        predicted_seconds=pace * sum(_predicted_seconds(part, machine) for part in launch.parts),
+        bound_seconds=pace * sum(model.least_seconds(part.kernel, machine) for part in launch.parts),
     )
 
 

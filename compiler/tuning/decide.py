@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 
 from tilewright.ir.program import Kernel
 from tilewright.passes.alternatives import Decision, Decisions, Site
-from tilewright.passes.backends import backend_of
 from tilewright.passes.kernel.graph import KernelGraph
 from tilewright.passes.schedule.size_buckets import ranges_of
 from tilewright.tuning.openings import Opening, openings
@@ -37,21 +36,19 @@ class Verdict:
 Verdicts = Sequence[tuple[Opening, Verdict]]  # a later one overrules an earlier
 
 
-def decide(rules: Variant, stored: Mapping[str, Verdict], tuned: Collection[Kernel]) -> Verdicts:
+def decide(rules: Variant, stored: Mapping[str, Verdict], kept: Collection[Kernel]) -> Verdicts:
     """The stored verdicts that apply to a graph, by signature, and predicted ones elsewhere.
 
-    A prediction never replaces a kernel that is in `tuned`.
+    A prediction never replaces a kernel that is in `kept`.
     """
     everywhere = openings(rules, rules.counts if stored else ())
     measured = [(x, stored[x.signature]) for x in everywhere if x.signature in stored]
-    if not backend_of(rules.given.machine).predicts_alternatives:
-        return measured
     verdicts, per_second = list(measured), VARIANTS / rules.seconds()
-    heavy = [x for x in rules.counts if x not in tuned and round(per_second * rules.kernel_seconds(x))]
+    heavy = [x for x in rules.counts if x not in kept and round(per_second * rules.kernel_seconds(x))]
     for opening in openings(rules, heavy):
         count = round(per_second * _most_gain(opening))
         is_open = count > 0 and not (stored and opening.signature in stored)
-        if is_open and (verdict := _descend(opening, opening.under(decisions_of(verdicts)), tuned, count)):
+        if is_open and (verdict := _descend(opening, opening.under(decisions_of(verdicts)), kept, count)):
             verdicts.append((opening, verdict))
     # Each was predicted with only its own neighbours.
     if verdicts != measured and applied(rules, verdicts).seconds() >= applied(rules, measured).seconds():
@@ -69,16 +66,16 @@ def _most_gain(opening: Opening) -> float:
     )
 
 
-def _descend(opening: Opening, start: Variant, tuned: Collection[Kernel], count: int) -> Verdict | None:
+def _descend(opening: Opening, start: Variant, kept: Collection[Kernel], count: int) -> Verdict | None:
     """Takes the best single change while one is clearly faster. It costs up to `count` variants."""
     current, decisions = start, dict[Site, str]()
     while changes := opening.changes(current, PREDICTED_KINDS)[:count]:
         variants, count = {x: current.with_decisions(dict([x])) for x in changes}, count - len(changes)
-        kept = {kernel for kernel in current.counts if kernel in tuned}
+        needed = {kernel for kernel in current.counts if kernel in kept}
         allowed = (
             pair
             for pair in variants.items()
-            if kept <= pair[1].counts.keys() and opening.fits_memory(pair[1])
+            if needed <= pair[1].counts.keys() and opening.fits_memory(pair[1])
         )
         distinct = {x.identity: change for change, x in allowed}
         # Choosing schedules is slow, so it only confirms what the default ones suggest.

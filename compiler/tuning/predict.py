@@ -25,14 +25,19 @@ def predicted_schedule(
     kernel: Kernel, machine: Machine, options: Options, state: CacheState = HOT
 ) -> Schedule:
     """The library's kernel where the back end prefers it, or else the cost model's best schedule."""
+    return (
+        LIBRARY if stays_in_library(kernel, machine, options) else _best(cost_model(), kernel, machine, state)
+    )
+
+
+def stays_in_library(kernel: Kernel, machine: Machine, options: Options) -> bool:
+    """Whether a library call runs the kernel until a search has timed ours."""
     is_allowed = options.library and options.target != "interpreter"
-    if (
+    return (
         is_allowed
         and backend_of(machine).prefers_library(kernel, machine)
         and has_library_call(kernel, machine)
-    ):
-        return LIBRARY
-    return _best(cost_model(), kernel, machine, state)
+    )
 
 
 def predicted_seconds(kernel: Kernel, machine: Machine, state: CacheState, chooses: bool = True) -> float:

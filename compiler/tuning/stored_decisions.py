@@ -6,7 +6,6 @@ import dataclasses
 
 from tilewright.autotune.db.database import Database
 from tilewright.autotune.db.schema import Entry, Study
-from tilewright.autotune.warm_start import was_timed_on
 from tilewright.costmodel.records import DECISIONS
 from tilewright.ir.printer import to_text
 from tilewright.options import Options
@@ -16,7 +15,7 @@ from tilewright.runtime.engine import Engine
 from tilewright.tuning.decide import Verdict
 from tilewright.tuning.fingerprint import platform_of
 from tilewright.tuning.openings import Opening
-from tilewright.tuning.winners import kernels_of, run_id
+from tilewright.tuning.winners import kernels_of, run_id, timed_here
 
 
 def search_id(rules: KernelGraph, engine: Engine, options: Options) -> str:
@@ -47,10 +46,9 @@ def study_of(opening: Opening, engine: Engine, options: Options) -> Study:
 
 def stored_verdicts(database: Database, engine: Engine) -> dict[str, Verdict]:
     """The last winner of each subprogram on this device, under any emitter, oldest first."""
-    platform, by_signature = platform_of(engine), dict[str, list[Entry]]()
-    for entry in database.winners_in(DECISIONS):
-        if was_timed_on(entry.study, platform, engine.machine):
-            by_signature.setdefault(entry.study.signature, []).append(entry)
+    by_signature: dict[str, list[Entry]] = {}
+    for entry in timed_here(database.winners_in(DECISIONS), engine):
+        by_signature.setdefault(entry.study.signature, []).append(entry)
     return {
         signature: Verdict(from_numbers(last.trial.schedule), True, first.trial.seconds, last.trial.seconds)
         for signature, first, last in ((key, own[0], own[-1]) for key, own in by_signature.items())

@@ -92,15 +92,16 @@ def stored_winners(
 
 def decisive_trials(database: Database, kernel: Kernel, engine: Engine) -> list[Entry]:
     """A kernel's winners and failures on this device, under any emitter, oldest first."""
-    if own := _on_device(database.trials_of(signature_of(kernel), only_decisive=True), engine):
+    if own := timed_here(database.trials_of(signature_of(kernel), only_decisive=True), engine):
         return own
-    relatives = _on_device(database.winners_in(family_of(kernel, engine.machine)), engine)
+    relatives = timed_here(database.winners_in(family_of(kernel, engine.machine)), engine)
     studies = {entry.study.id: entry.study for entry in relatives}
     same = {key for key, study in studies.items() if _is_earlier_form(study, kernel)}
     return [entry for entry in relatives if entry.study.id in same]
 
 
-def _on_device(entries: Iterable[Entry], engine: Engine) -> list[Entry]:
+def timed_here(entries: Iterable[Entry], engine: Engine) -> list[Entry]:
+    """The entries that were timed on this engine's device."""
     platform = platform_of(engine)
     return [entry for entry in entries if was_timed_on(entry.study, platform, engine.machine)]
 
@@ -128,7 +129,7 @@ def trials_of(kernel: Kernel, engine: Engine) -> list[Entry]:
     """All the trials of a kernel on this device, oldest first."""
     if has_real_timings(engine):
         with warning_of_faults(), closing(Database(default_storage())) as database:
-            return _on_device(database.trials_of(signature_of(kernel)), engine)
+            return timed_here(database.trials_of(signature_of(kernel)), engine)
     return []
 
 

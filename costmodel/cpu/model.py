@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from tilewright.costmodel.cpu.candidates import Candidates, columns_of, hedged
-from tilewright.costmodel.cpu.features import Description, machine_features
+from tilewright.costmodel.cpu.features import Description
 from tilewright.costmodel.cpu.kernel_summary import summary_of
 from tilewright.costmodel.cpu.prices import Prices
 from tilewright.costmodel.forest import Forest
@@ -27,7 +27,7 @@ GENERATIONS = ((1, 200, 2.5), (8, 120, 2.0), (4, 80, 1.5))
 RANKED = 256
 OTHER_SIZES = (0.37, 2.3)  # times a symbol's hint
 # How much faster than the default a schedule must be predicted to be, to replace it.
-MARGIN, MARGIN_IF_UNFAMILIAR = 1.015, 1.15
+MARGIN = 1.015
 # The best of hundreds of predictions is too hopeful, and more so for each choice that differs from the default.
 DOUBT_PER_CHANGE, DOUBT_OF_OTHER_VECTORS = 0.002, 0.03
 DOUBT_OF_TREES = 0.25  # the share of a gain that is left out where the analytic estimate does not see it
@@ -73,10 +73,6 @@ class CpuModel:
         corrections = self.ranking.predict(description.columns())
         return np.log(description.seconds) + corrections - corrections[0]
 
-    def _is_familiar(self, kernel: Kernel, machine: Machine) -> bool:
-        features = machine_features(machine) | {"work": flops(kernel)}
-        return all(self.ranking.has_seen(*pair) for pair in features.items())
-
     def _known_part(self, space: Space) -> Space | None:
         """The space with only the default value for each knob that no training record had.
 
@@ -96,7 +92,7 @@ class CpuModel:
         """
         candidates = Candidates(space, machine)
         rows = default = candidates.rows([space.default])
-        costs = -np.log([MARGIN if self._is_familiar(kernel, machine) else MARGIN_IF_UNFAMILIAR])
+        costs = -np.log([MARGIN])
         for parents, children, changes in GENERATIONS:
             new = candidates.unseen(candidates.mutated(rows[:parents], children, changes))
             choices = candidates.columns(np.vstack([default, new]))

@@ -145,8 +145,7 @@ def test_a_trained_model_predicts_what_it_did_when_features_are(change, cache, m
             del values[removed]
         return values | {"novel": 3}
 
-    for module in (features, model):
-        monkeypatch.setattr(module, "machine_features", lambda x: changed(machine_features(x), "L1 bytes"))
+    monkeypatch.setattr(features, "machine_features", lambda x: changed(machine_features(x), "L1 bytes"))
     monkeypatch.setattr(features.Description, "_traffic", lambda x: changed(traffic(x), "tasks"))
     monkeypatch.setitem(PRIOR, "multiplies", 9)
     groups, errors = grouped(read_records(STORED / "records.jsonl.xz")), []

@@ -12,6 +12,8 @@ import torch
 import torch.nn.functional as F
 from tuning_harness import MACHINE, command, instances_of, matmul_kernel
 
+import tilewright
+from tilewright.autotune.trial import Busy
 from tilewright.cli import main
 from tilewright.costmodel.cpu.candidates import columns_of, hedged
 from tilewright.costmodel.cpu.features import Description
@@ -21,7 +23,7 @@ from tilewright.costmodel.cpu.prices import CLOCK, PRIOR
 from tilewright.costmodel.cpu.tilings import Tilings
 from tilewright.costmodel.forest import load_forests, save_forests
 from tilewright.costmodel.gpu.reference_kernels import matmul_kernel as plain_matmul
-from tilewright.costmodel.model import SHIPPED, TRAINED, load_model, read_model
+from tilewright.costmodel.model import SHIPPED, TRAINED, kind_of, load_model, read_model
 from tilewright.costmodel.records import (
     HOT,
     CacheState,
@@ -31,7 +33,7 @@ from tilewright.costmodel.records import (
     read_records,
     write_records,
 )
-from tilewright.costmodel.training import examples_of, fit_prices, grouped, kernel_of, read_corpus
+from tilewright.costmodel.training import examples_of, fit_prices, grouped, kernel_of, read_corpus, train
 from tilewright.costmodel.xgboost_fit import fit_forest
 from tilewright.ir.dtypes import DType
 from tilewright.ir.printer import to_text
@@ -42,6 +44,7 @@ from tilewright.passes.cpu.staging import Scratch
 from tilewright.passes.lower import apply_schedule, space_of
 from tilewright.passes.target.machine import GPU
 from tilewright.passes.tile.tiling import tile
+from tilewright.tuning import probe
 from tilewright.tuning.predict import cost_model
 
 SERVER = named_targets()["cpu:avx512"].machine(64)
@@ -242,6 +245,42 @@ def test_prices_follow_the_timings_and_stay_put_where_those_say_nothing():
     assert prices["byte multiplies"] == PRIOR["byte multiplies"]
 
 
+def test_a_slow_cpu_says_nothing_about_others_with_its_vectors(matmul):
+    slow, unseen = (dataclasses.replace(MACHINE, l2_bytes=MACHINE.l2_bytes * n) for n in (2, 4))
+    schedules = samples(matmul, count=60)
+    seconds = describe(matmul, schedules).seconds
+    records = [
+        Record(to_text(matmul), x, machine, str(factor), factor * own)
+        for machine, factor in ((MACHINE, 1), (slow, 3))
+        for x, own in zip(schedules, seconds, strict=True)
+    ]
+    model = train(examples_of(records))
+    for machine, factor in ((MACHINE, 1), (slow, 3), (unseen, 1)):
+        assert np.median(model.seconds(matmul, machine, schedules) / seconds) == pytest.approx(
+            factor, rel=0.15
+        )
+
+
+def test_the_probe_scales_reported_times_and_runs_once(monkeypatch, tmp_path):
+    def explained(folder, factor):
+        def timed(engine):
+            if not factor:
+                raise Busy("another program runs")
+            default = space_of(kernel, engine.machine).default
+            return {kernel: factor * load_model().seconds(kernel, engine.machine, [default])[0]}
+
+        monkeypatch.setenv("TILEWRIGHT_CACHE_DIR", str(tmp_path / folder))
+        monkeypatch.setattr(probe, "_timed", timed)
+        monkeypatch.setattr(probe, "_paces", {})
+        (report,) = tilewright.explain(torch.matmul, torch.ones(200, 200), torch.ones(200, 200)).kernels
+        return report.predicted_seconds, report.bound_seconds, report.source
+
+    kernel = matmul_kernel(64, 64, 64)
+    predicted, bound, source = explained("busy", None)
+    assert explained("slow", 3) == (pytest.approx(3 * predicted), pytest.approx(3 * bound), source)
+    assert explained("slow", 5) == explained("busy", 3)
+
+
 def test_times_under_two_emitters_are_not_compared():
     record = Record("", {}, MACHINE, "", 1)
     assert len(grouped([record, Record.from_json(record.to_json() | {"emitter": "older"})])) == 2
@@ -249,7 +288,9 @@ def test_times_under_two_emitters_are_not_compared():
 
 def test_a_model_is_saved_with_its_prices(tmp_path, matmul):
     shipped, schedules = load_model(), samples(matmul)
-    model = dataclasses.replace(shipped, prices={**shipped.prices, "stalls": 9.0})
+    model = dataclasses.replace(
+        shipped, prices={**shipped.prices, "stalls": 9.0}, paces={kind_of(MACHINE): 7}
+    )
     model.save(tmp_path / "model")
     read = read_model(tmp_path / "model")
     assert (read.seconds(matmul, MACHINE, schedules) == model.seconds(matmul, MACHINE, schedules)).all()
@@ -389,6 +430,7 @@ DAMAGE = {
     "flat": with_array("ranking.features", np.ravel),
     "few names": with_array("ranking.names", lambda x: x[:-1]),
     "no prices": with_array("prices", lambda x: None),
+    "no pace": with_array("paces", lambda x: np.array('{"a CPU": 0}')),
     "no clock": with_array("prices", lambda x: np.array("{}")),
     "negative price": with_array("prices", lambda x: np.array(json.dumps(PRIOR | {"tasks": -1}))),
 }

@@ -24,6 +24,7 @@ from tilewright.passes.alternatives import WAYS, Site, as_numbers, from_numbers
 from tilewright.passes.analysis.work import reductions_in
 from tilewright.passes.debug import OverrideError, overrides
 from tilewright.passes.pipeline import PassInput
+from tilewright.report import explain
 from tilewright.tuning import variants
 from tilewright.tuning.openings import openings
 from tilewright.tuning.variants import Variant
@@ -164,10 +165,20 @@ def test_predictions_decide_for_symbolic_sizes_and_quantised_weights(fused_takes
     assert relative_error(got, model(x)) < 2e-6 and len(ways_of(quantised)) == 1
 
 
-@pytest.mark.parametrize("options", [{"batch_invariant": True}, {"target": "interpreter"}])
-def test_the_rules_decide_where_predictions_may_not(fused_takes, options):
+def test_the_rules_decide_where_times_must_not(fused_takes):
     fused_takes(2)
-    assert not ways_of(compiled_right(Layers(), torch.randn(256, 96), **options))
+    assert not ways_of(compiled_right(Layers(), torch.randn(256, 96), batch_invariant=True))
+
+
+@pytest.mark.parametrize("library", [False, True])
+def test_predictions_decide_for_a_gpu_but_keep_its_library_calls(monkeypatch, tmp_path, library):
+    monkeypatch.setenv("TILEWRIGHT_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(variants, "predicted_seconds", lambda x, *_: len(reductions_in(*x.roots)) ** 3 + 0.1)
+    x = torch.randn(1, 2, 128, 64).bfloat16()
+    report = tilewright.explain(
+        lambda x: F.scaled_dot_product_attention(x, x, x), x, target="cuda:90", library=library
+    )
+    assert (len(report.kernels) == 1) == (not report.decisions) == library
 
 
 @pytest.mark.parametrize(
@@ -186,17 +197,18 @@ def test_a_fault_among_the_alternatives_leaves_the_rules_graph(monkeypatch, tmp_
     monkeypatch.setenv("TILEWRIGHT_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(variants, "predicted_seconds", lambda *_: 1 / 0)
     assert len(compiled_right(Layers(), torch.randn(256, 96)).parts) == 3
-    assert "weighing its alternatives failed: ZeroDivisionError" in caplog.text
+    assert "weighing its alternatives failed. Tilewright failed with ZeroDivisionError" in caplog.text
 
 
-def test_explain_and_bundles_show_the_decisions(fused_takes, tmp_path, capsys):
+def test_explain_and_bundles_show_the_decisions(fused_takes, monkeypatch, tmp_path, capsys):
     fused_takes(2)
+    monkeypatch.setattr(explain, "probed_pace", lambda *_: 2)
     model, x = Layers(), torch.randn(256, 96)
     with torch.no_grad():
         report = tilewright.explain(model, x, freeze=True)
     (decision,) = report.decisions
-    assert (decision.source, decision.seconds_before, decision.seconds_after) == ("predicted", 3, 2)
-    assert f"predicted times of 3 s before and 2 s after:\n  {decision.ways[0]}" in str(report)
+    assert (decision.source, decision.seconds_before, decision.seconds_after) == ("predicted", 6, 4)
+    assert f"predicted times of 6 s before and 4 s after:\n  {decision.ways[0]}" in str(report)
     tilewright.compile(model, x).save(tmp_path / "m.tw")
     assert (
         command(capsys, "explain", tmp_path / "m.tw")["decisions"]
