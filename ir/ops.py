@@ -44,9 +44,11 @@ OPS: dict[str, Op] = {
     **_ops("floor ceil trunc round", Op(1, FLOAT)),  # round: halves go to even
     "sqrt": Op(1, FLOAT, cost=4),
     **_ops("exp log tanh erf", Op(1, FLOAT, cost=16)),
-    **_ops("sin cos tan asin acos atan sinh cosh asinh acosh atanh", Op(1, FLOAT, cost=100)),
-    **_ops("exp2 expm1 log2 log10 log1p erfc lgamma", Op(1, FLOAT, cost=100)),
-    **_ops("pow atan2", Op(2, FLOAT, cost=100)),
+    **_ops("sin cos tan asin acos atan sinh cosh asinh acosh atanh", Op(1, FLOAT, cost=32)),
+    **_ops("exp2 expm1 log2 log10 log1p", Op(1, FLOAT, cost=32)),
+    **_ops("erfc lgamma", Op(1, FLOAT, cost=100)),
+    "atan2": Op(2, FLOAT, cost=32),
+    "pow": Op(2, FLOAT, cost=100),
     "where": Op(3, ANY),  # the first operand is a bool; both of the others are evaluated
     "cast": Op(1, ANY),  # to the node's type, as torch's `to`
     "bitcast": Op(1, ANY - {DType.bool}, cost=0),  # to the node's type, of the same width

@@ -15,7 +15,7 @@ from tilewright.cpu.threads import Team, driver_source
 from tilewright.ir.index import Symbol
 from tilewright.ir.printer import to_text
 from tilewright.ir.tile import TileProgram
-from tilewright.jit.link import Object, compile_object, compile_objects, link, torch_symbol
+from tilewright.jit.link import Object, compile_object, compile_objects, link
 from tilewright.jit.target import CpuTarget, host
 from tilewright.passes.errors import error_context
 from tilewright.passes.plan.plan import Launch, Plan
@@ -58,7 +58,7 @@ class CpuEngine:
         return "\n\n".join(map(self.emit, dict.fromkeys(part.program for part in launch.parts)))
 
     def emit(self, program: TileProgram) -> str:
-        return emit(program, self.target, self._is_linkable)
+        return emit(program, self.target)
 
     def _key(self, program: TileProgram) -> tuple[str, ...]:
         return "object", repr(self.target), to_text(program)
@@ -134,8 +134,3 @@ class CpuEngine:
 
     def allocate_weight(self, size: int, dtype: torch.dtype) -> torch.Tensor:
         return arena.allocate(size * dtype.itemsize).view(dtype)
-
-    def _is_linkable(self, name: str, vector_bytes: int) -> bool:
-        # On Arm, SLEEF's functions may expect a calling convention of their own.
-        fits = self.target.is_x86 and self.runs_here and vector_bytes <= self.target.vector_bytes
-        return fits and torch_symbol(name) is not None

@@ -38,7 +38,7 @@ class Object:
 
     code: bytes
     exports: tuple[str, ...]
-    imports: tuple[str, ...]  # from torch's library; anything else comes from the C library
+    imports: tuple[str, ...] = ()  # from torch's library, as in the first release's bundles
 
 
 @cache
@@ -61,7 +61,7 @@ def _processor(target: CpuTarget) -> Processor:
 
 def _as_object(source: str, code: bytes) -> Object:
     exports = re.findall(r"^define void @(\w+)", source, re.MULTILINE)
-    return Object(code, tuple(exports), tuple(dict.fromkeys(re.findall(r"@(Sleef_\w+)", source))))
+    return Object(code, tuple(exports))
 
 
 def compile_object(source: str, target: CpuTarget) -> Object:

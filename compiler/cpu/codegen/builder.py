@@ -173,6 +173,12 @@ class Builder:
         alike = self.alike(*args)
         return self.call(f"llvm.{name}.{alike[0].suffix}", alike[0], *alike)
 
+    def across(self, op: str, mask: Value) -> Value:
+        """The "and" or the "or" of all a mask's lanes."""
+        return (
+            self.call(f"llvm.vector.reduce.{op}.{mask.suffix}", Value("", "i1"), mask) if mask.lanes else mask
+        )
+
     @contextmanager
     def only_if(self, condition: Value) -> Iterator[None]:
         name = self.fresh("if")

@@ -9,7 +9,7 @@ from __future__ import annotations
 from functools import reduce
 
 from tilewright.cpu.codegen.builder import Builder, Value, constant, integer, sequence
-from tilewright.cpu.codegen.instructions import Instructions, Linkable
+from tilewright.cpu.codegen.instructions import Instructions
 from tilewright.cpu.codegen.intrinsics import Packed
 from tilewright.cpu.codegen.values import POSITIONS, ZEROS, Frame, Point, Values, points
 from tilewright.ir.ops import identity
@@ -18,18 +18,16 @@ from tilewright.jit.target import CpuTarget
 from tilewright.runtime.arena import scratch_offsets
 
 
-def emit(program: TileProgram, target: CpuTarget, is_linkable: Linkable = lambda *_: False) -> str:
+def emit(program: TileProgram, target: CpuTarget) -> str:
     """The LLVM module of a tile program, as text."""
-    return _Emitter(program, target, is_linkable).module()
+    return _Emitter(program, target).module()
 
 
 class _Emitter:
-    def __init__(self, program: TileProgram, target: CpuTarget, is_linkable: Linkable) -> None:
+    def __init__(self, program: TileProgram, target: CpuTarget) -> None:
         self.program, self.target = program, target
         self.builder = Builder()
-        self.frame = Frame(
-            self.builder, Instructions(self.builder, is_linkable), Packed(self.builder, target)
-        )
+        self.frame = Frame(self.builder, Instructions(self.builder), Packed(self.builder, target))
         self.metadata: list[str] = []
 
     def module(self) -> str:

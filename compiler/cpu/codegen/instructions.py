@@ -2,26 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
 from tilewright.cpu.codegen.builder import PURE, Builder, Value, constant, element_of, integer
 from tilewright.ir.dtypes import DType
 
 _FLOAT_BINARY = {"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv"}
 _FLOAT_BINARY |= {"lt": "fcmp olt", "le": "fcmp ole", "eq": "fcmp oeq", "ne": "fcmp une"}
 _FLOAT_INTRINSICS = {name: name for name in ("sqrt", "floor", "ceil", "trunc")}
-_FLOAT_INTRINSICS |= {"abs": "fabs", "round": "roundeven", "fma": "fmuladd"}
-
-# Whether the code may call a function of torch's own library that takes vectors of so many bytes.
-Linkable = Callable[[str, int], bool]
+_FLOAT_INTRINSICS |= {"abs": "fabs", "round": "roundeven", "fma": "fmuladd", "fused": "fma"}
 
 
 class Instructions:
     """Translates pointwise ops to LLVM."""
 
-    def __init__(self, builder: Builder, is_linkable: Linkable) -> None:
+    def __init__(self, builder: Builder) -> None:
         self.builder = builder
-        self._is_linkable = is_linkable
 
     def apply(self, op: str, args: list[Value], source: DType, result: DType) -> Value:
         """The result of a pointwise op. An integer divisor must not be zero."""
@@ -48,26 +42,16 @@ class Instructions:
             kept, other = args if args[0].text.startswith("%") else reversed(args)
             extreme = b.select(b.binary("fcmp ogt" if op == "max" else "fcmp olt", other, kept), other, kept)
             return b.select(b.binary("fcmp uno", other, other), other, extreme)
-        return self._library("fmod" if op == "rem" else op, b.alike(*args))
+        raise ValueError(f"{op} is no instruction")
 
-    def _library(self, name: str, args: list[Value]) -> Value:
-        """SLEEF's vector function, which eager calls too, where torch exports it; or else libm's, lane by lane."""
-        b, first = self.builder, args[0]
-        single = first.element == "float"
-        accuracy = {"erfc": "_u15", "fmod": ""}.get(name, "_u10")
-        # A scalar takes the same function as a vector, so that a result does not depend on the schedule.
-        lanes = first.lanes or (4 if single else 2)
-        vector = f"Sleef_{name}{'f' if single else 'd'}{lanes}{accuracy}"
-        # SLEEF's sinh, cosh, asinh, acosh, log1p and fmod give up on the largest arguments.
-        whole_range = name not in ("sinh", "cosh", "asinh", "acosh", "log1p", "fmod")
-        if whole_range and self._is_linkable(vector, lanes * (4 if single else 8)):
-            wide = [b.widen(x, lanes) for x in args]
-            result = b.call(vector, wide[0], *wide, attributes=PURE)
-            return result if first.lanes else b.extract(result, 0)
-        scalar, like = name + "f" * single, Value("", first.element)
-        each_lane = ([b.extract(x, lane) for x in args] for lane in range(max(first.lanes, 1)))
-        results = [b.call(scalar, like, *operands, attributes=PURE) for operands in each_lane]
-        return b.gather_lanes(results) if first.lanes else results[0]
+    def library_call(self, op: str, args: list[Value]) -> Value:
+        """The C library's function for an op, called lane by lane."""
+        b, args = self.builder, self.builder.alike(*args)
+        like, lanes = Value("", args[0].element), args[0].lanes
+        name = ("fmod" if op == "rem" else op) + "f" * (like.element == "float")
+        each_lane = ([b.extract(x, lane) for x in args] for lane in range(max(lanes, 1)))
+        results = [b.call(name, like, *operands, attributes=PURE) for operands in each_lane]
+        return b.gather_lanes(results) if lanes else results[0]
 
     def _integer(self, op: str, args: list[Value], dtype: DType) -> Value:
         b, first, last = self.builder, args[0], args[-1]

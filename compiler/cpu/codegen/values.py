@@ -11,10 +11,21 @@ from typing import Any
 from tilewright.cpu.codegen.builder import Builder, Value, constant, element_of, integer, stored_element_of
 from tilewright.cpu.codegen.instructions import Instructions
 from tilewright.cpu.codegen.intrinsics import Packed
-from tilewright.cpu.codegen.math import ARGUMENT, expansion
+from tilewright.cpu.codegen.math import Expansion, expansion
 from tilewright.ir.dtypes import DType
 from tilewright.ir.errors import BAD_INDEX, ZERO_DIVISOR
-from tilewright.ir.expr import TRUE, Apply, Const, Expr, IndexValue, Indirect, Load, NonNegative, Tensor
+from tilewright.ir.expr import (
+    FALSE,
+    TRUE,
+    Apply,
+    Const,
+    Expr,
+    IndexValue,
+    Indirect,
+    Load,
+    NonNegative,
+    Tensor,
+)
 from tilewright.ir.index import Binary, Div, Idx, Max, Min, Polynomial, bounds, nonnegative, stride_of
 from tilewright.ir.node import free_axes, walk
 from tilewright.ir.ops import WORD_OPS
@@ -158,22 +169,31 @@ class Values:
         raise TypeError(f"a {type(node).__name__} can't be part of a register tile")
 
     def apply(self, op: str, args: list[Value], source: DType, result: DType) -> Value:
-        if (template := expansion(op, source)) is not None:
-            inner = Values(self.frame, ())
-            inner._done[(ARGUMENT,)] = args[0]
-            return inner.at(template, {})
+        if function := expansion(op, source):
+            return self._expand(op, function, args)
         if op in ("quot", "rem") and source.is_integer:
             nonzero = self.builder.binary("icmp ne", args[1], 0)
             self._fault_unless(nonzero, ZERO_DIVISOR)
             args = [args[0], self.builder.select(nonzero, args[1], integer(1, args[1].element))]
         return self.frame.instructions.apply(op, args, source, result)
 
+    def _expand(self, op: str, function: Expansion, args: list[Value]) -> Value:
+        b, inner = self.builder, Values(self.frame, ())
+        inner._done = {(argument,): value for argument, value in zip(function.arguments, args, strict=True)}
+        value = inner.at(function.value, {})
+        if function.is_beyond is FALSE:
+            return value
+        is_beyond, result = inner.at(function.is_beyond, {}), b.variable(value.element, value.lanes)
+        b.set(result, value)
+        with b.only_if(b.across("or", is_beyond)):
+            b.set(result, b.select(is_beyond, self.frame.instructions.library_call(op, args), value))
+        return b.get(result)
+
     def _fault_unless(self, fine: Value, code: int) -> None:
         b, frame = self.builder, self.frame
-        if fine.lanes:
-            if valid := self.valid():
-                fine = b.select(valid, fine, integer(1, "i1"))
-            fine = b.call(f"llvm.vector.reduce.and.{fine.suffix}", Value("", "i1"), fine)
+        if fine.lanes and (valid := self.valid()):
+            fine = b.select(valid, fine, integer(1, "i1"))
+        fine = b.across("and", fine)
         if frame.fault is None:
             frame.fault = b.variable("i32")
             b.entry.append(f"  store i32 0, ptr {frame.fault.text}")

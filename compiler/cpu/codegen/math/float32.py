@@ -1,37 +1,20 @@
-"""exp, log, tanh and erf in float32, as polynomials in the IR, so that they vectorise and inline.
-
-The coefficients are minimax fits for relative error. `tests/cpu` holds each function to a few units in the last place.
-"""
+"""Quicker forms of the commonest functions in float32. The coefficients are minimax fits for relative error."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from functools import cache
 
+from tilewright.cpu.codegen.math.floats import bits, polynomial
 from tilewright.ir.dtypes import DType
 from tilewright.ir.expr import Expr, apply, cast, const, where
 from tilewright.ir.packed_ops import ROUNDER
-from tilewright.ir.tile import Var
-
-ARGUMENT = Var("argument", DType.f32, ())
 
 _LN2_HIGH, _LN2_LOW = 0.693359375, -2.12194440e-4  # the first has few enough bits to multiply exactly
 
 
-def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
-    result: Expr = const(coefficients[-1], DType.f32)
-    for coefficient in reversed(coefficients[:-1]):
-        result = apply("fma", result, x, coefficient)
-    return result
-
-
-def _bits(x: Expr) -> Expr:
-    return apply("bitcast", x, dtype=DType.i32)
-
-
-def _from_bits(bits: Expr) -> Expr:
-    return apply("bitcast", bits, dtype=DType.f32)
+def _from_bits(word: Expr) -> Expr:
+    return apply("bitcast", word, dtype=DType.f32)
 
 
 def _exp(x: Expr) -> Expr:
@@ -42,18 +25,18 @@ def _exp(x: Expr) -> Expr:
     count = rounded - ROUNDER
     rest = apply("fma", count, -_LN2_LOW, apply("fma", count, -_LN2_HIGH, x))
     coefficients = (1.0, 1.0, 0.49999994, 0.166665196, 0.0416683927, 0.00836875569, 0.00138145173)
-    series = _polynomial(rest, coefficients)
+    series = polynomial(rest, coefficients)
     return where(vanishes, 0.0, apply("times_power", series, rounded))
 
 
 def _log(x: Expr) -> Expr:
     subnormal = x < 2.0**-126
-    from_root_half = _bits(where(subnormal, x * 2.0**23, x)) - 0x3F3504F3
+    from_root_half = bits(where(subnormal, x * 2.0**23, x)) - 0x3F3504F3
     exponent = cast(apply("shr", from_root_half, 23), DType.f32) - where(subnormal, const(23, DType.f32), 0.0)
     rest = _from_bits((from_root_half & 0x7FFFFF) + 0x3F3504F3) - 1.0
     lower = (-0.5, 0.333333313, -0.250008196, 0.200012267, -0.166233569)
     higher = (0.142017573, -0.131601825, 0.12761578, -0.0763449743)
-    small = apply("fma", rest * rest, _polynomial(rest, lower + higher), exponent * _LN2_LOW)
+    small = apply("fma", rest * rest, polynomial(rest, lower + higher), exponent * _LN2_LOW)
     result = apply("fma", exponent, _LN2_HIGH, rest + small)
     special = where(apply("eq", x, 0.0), -math.inf, where(x < 0.0, math.nan, x))
     return where((x > 0.0) & (x < math.inf), result, special)
@@ -62,8 +45,8 @@ def _log(x: Expr) -> Expr:
 def _saturating(x: Expr, limit: float, top: Sequence[float], bottom: Sequence[float]) -> Expr:
     """An odd rational function that is exactly -1 or 1 from `limit` on."""
     square = x * x
-    ratio = x * _polynomial(square, top) / _polynomial(square, bottom)
-    one = _from_bits(_bits(x) & -(1 << 31) | 0x3F800000)
+    ratio = x * polynomial(square, top) / polynomial(square, bottom)
+    one = _from_bits(bits(x) & -(1 << 31) | 0x3F800000)
     return where((apply("abs", x) >= limit) | (apply("abs", ratio) > 1.0), one, ratio)
 
 
@@ -78,10 +61,4 @@ def _erf(x: Expr) -> Expr:
     return _saturating(x, 3.92, top, bottom)
 
 
-_FUNCTIONS: dict[str, Callable[[Expr], Expr]] = {"exp": _exp, "log": _log, "tanh": _tanh, "erf": _erf}
-
-
-@cache
-def expansion(op: str, dtype: DType) -> Expr | None:
-    """The op's value at `ARGUMENT`, if we have our own version of it."""
-    return _FUNCTIONS[op](ARGUMENT) if op in _FUNCTIONS and dtype is DType.f32 else None
+FUNCTIONS: dict[str, Callable[..., Expr]] = {"exp": _exp, "log": _log, "tanh": _tanh, "erf": _erf}
