@@ -31,7 +31,7 @@ from tilewright.ir.node import Node, walk
 from tilewright.ir.ops import COMBINERS, FOLDS, LEADERS, WORD_OPS, identity
 from tilewright.ir.packed_ops import definition_of
 from tilewright.ir.printer import to_text
-from tilewright.ir.program import Argument, Call, Definition, Kernel, Opaque, Program, View
+from tilewright.ir.program import OVERWRITES, Argument, Call, Definition, Kernel, Opaque, Program, View
 from tilewright.ir.tile import Dot, Fold, Lane, TileProgram, Var
 
 _INDEX_OPS: dict[type, np.ufunc] = {Div: np.floor_divide, Mod: np.mod, Min: np.minimum, Max: np.maximum}
@@ -311,6 +311,8 @@ class _Frame:
         else:
             function = functools.reduce(getattr, step.target.split("."), torch.ops)
         kwargs = {key: self.argument(value) for key, value in step.kwargs}
+        if step.bases:
+            kwargs[OVERWRITES] = [self.allocate(base, self.values[base]) for base in step.bases]
         self.bind(step.result, function(*map(self.argument, step.args), **kwargs))
 
     def bind(self, declared: Any, value: Any) -> None:

@@ -12,6 +12,8 @@ from tilewright.ir.expr import TRUE, Expr, Load, Reduce, Tensor, axes_in, load_r
 from tilewright.ir.index import Axis, Idx, Index, Symbol
 from tilewright.ir.node import Rewriter, walk
 
+OVERWRITES = "overwrites"
+
 
 @dataclass(frozen=True)
 class Origin:
@@ -115,6 +117,7 @@ class Call:
     """A function that runs outside our kernels.
 
     The target is the path of an op under `torch.ops`, such as "aten.sort.default", or an opaque callable.
+    The keyword `overwrites` lists operands that it is given copies of. It changes those, and returns them last.
     """
 
     target: str | Opaque
@@ -126,6 +129,11 @@ class Call:
     @property
     def operands(self) -> tuple[Argument, ...]:
         return (self.target, *self.args, *(value for _, value in self.kwargs))
+
+    @property
+    def bases(self) -> tuple[Tensor, ...]:
+        """The operands that it overwrites."""
+        return tensors_in(dict(self.kwargs).get(OVERWRITES))
 
     @cached_property
     def reads(self) -> tuple[Tensor, ...]:

@@ -27,7 +27,7 @@ from tilewright.passes.kernel.axes import merge_axes
 from tilewright.passes.kernel.canonicalise import KernelCall, canonicalise
 from tilewright.passes.kernel.freeze import Freezer, static_tensors
 from tilewright.passes.kernel.graph import KernelGraph
-from tilewright.passes.kernel.inplace import isolate_scatters, share_memory
+from tilewright.passes.kernel.inplace import isolate_scatters, share_memory, with_saved_pieces
 from tilewright.passes.kernel.layout import Layouts
 from tilewright.passes.plugins import dump, overridden, registered, run_registered
 from tilewright.passes.quant.packing import Packing
@@ -146,7 +146,8 @@ def _fuse_nothing(state: PassState) -> None:
 
 
 def _share_memory(state: PassState) -> None:
-    state.steps, state.owners = share_memory(state.program, state.steps)
+    steps = with_saved_pieces(state.program, state.steps, state.reasons)
+    state.steps, state.owners = share_memory(state.program, steps)
 
 
 def _lay_out(state: PassState) -> None:

@@ -24,6 +24,7 @@ from tilewright.capture.lower import Captured, lower
 from tilewright.capture.origins import dotted_path
 from tilewright.capture.partition import partition
 from tilewright.capture.recurrent import traceable_lstms
+from tilewright.capture.resizing import separable_resizing
 from tilewright.capture.sizes import example
 
 _HAS_ADDRESS = re.compile(r"\d{9}")
@@ -99,7 +100,11 @@ def trace(
         keep_inference_input_mutations=True,
     )
     try:
-        with attention_as_plain_ops(module, library_attention), traceable_lstms(module, training):
+        with (
+            attention_as_plain_ops(module, library_attention),
+            traceable_lstms(module, training),
+            separable_resizing(),
+        ):
             traced = backend(module, example_inputs)
     except ShapeMismatchError as error:
         log.info("a graph runs in eager, where it should raise: %s", error)

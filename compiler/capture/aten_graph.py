@@ -15,12 +15,18 @@ from tilewright.capture.aot import AtenGraph, Boxed, trace
 from tilewright.capture.attention import attention_as_plain_ops
 from tilewright.capture.decompositions import decompositions
 from tilewright.capture.errors import ShapeMismatchError
+from tilewright.capture.resizing import separable_resizing
 
 
 def aten_graph(module: fx.GraphModule, inputs: Sequence[Any]) -> fx.GraphModule:
     """The module as ATen ops. AOTAutograd is kept for mutations: with symbolic sizes it takes three times as long."""
     if _is_functional(module):
-        with attention_as_plain_ops(module), enable_python_dispatcher(), fx.traceback.preserve_node_meta():
+        with (
+            attention_as_plain_ops(module),
+            separable_resizing(),
+            enable_python_dispatcher(),
+            fx.traceback.preserve_node_meta(),
+        ):
             run = fx.Interpreter(module).run
             graph = make_fx(lambda *args: run(*args), decompositions(training=False), "symbolic")(*inputs)
         if _is_functional(graph):

@@ -109,10 +109,14 @@ class Builder:
         value: Expr,
         combine: str | None = None,
         guard: Expr = TRUE,
+        shape: Shape = (),
     ) -> Value:
-        """`base`, with `value` written at `at` for each position of the axes in `domain`."""
+        """`base`, with `value` written at `at` for each position of the axes in `domain`.
+
+        Only an intermediate with no base needs `shape`.
+        """
         if base is None:
-            return self._emit(target, (), domain, tuple(at), value)
+            return self._emit(target, shape, domain, tuple(at), value)
         if any(axis.extent == 0 for axis in axes_of(domain)):
             return self.copy(target, base)
         whole = base if base.is_whole else self.copy("base", base)

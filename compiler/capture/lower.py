@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch._higher_order_ops.auto_functionalize import auto_functionalized_v2, auto_functionalized_v2_dense
 from torch._prims.rng_prims import run_and_save_rng_state, run_with_rng_state
 from torch.utils._pytree import tree_leaves
 
@@ -21,7 +22,7 @@ from tilewright.capture.sizes import SYMBOLIC, expression
 from tilewright.capture.values import DTYPES, Layout, Value
 from tilewright.ir.expr import Tensor, dense_tensor
 from tilewright.ir.index import Index, Symbol
-from tilewright.ir.program import Argument, Call, Definition, Opaque, Program
+from tilewright.ir.program import OVERWRITES, Argument, Call, Definition, Opaque, Program
 from tilewright.passes.analysis.work import is_pointwise
 from tilewright.passes.graph.aten_ops import usable_calls
 from tilewright.passes.graph.dead_steps import live_steps
@@ -100,6 +101,7 @@ class _GraphLowering:
         self.opaque_constants: dict[int, Opaque] = {}
         self.updates: dict[Tensor, Tensor] = {}
         self.on_demand: set[Tensor | Opaque] = set()  # results of calls that are dropped unless used
+        self.overwritten: set[Tensor] = set()  # results of calls that are operands, changed in place
         self.reported: set[str] = set()
         self.alternatives: list[Call] = []
 
@@ -198,7 +200,7 @@ class _GraphLowering:
             if op not in self.reported:
                 self.reported.add(op)
                 log.info("%s runs in ATen: %s", op, reason)
-            return self.call(node)
+            return self.call_in_place(node) or self.call(node)
 
     def size_arithmetic(self, node: fx.Node, example: Any) -> Any:
         if isinstance(example, torch.SymInt):
@@ -266,8 +268,12 @@ class _GraphLowering:
         require(old in self.input_tensors and old not in self.updates, "it writes to part of an input")
         new = source.tensor
         fits = source.is_whole and (new.dtype, new.shape, new.strides) == (old.dtype, old.shape, old.strides)
-        if not (fits and builder.definitions.pop(new, None)):  # popped, so that it serves one update only
+        if (
+            not (fits and (new in builder.definitions or new in self.overwritten))
+            or new in self.updates.values()
+        ):
             new = builder.copy(Layout(old.dtype, old.shape, old.strides), source.expand(old.shape)).tensor
+        builder.definitions.pop(new, None)  # it will lie in the input's storage
         self.updates[old] = new
         return Value(new, old.shape, target.indices, old, target.start)
 
@@ -292,6 +298,25 @@ class _GraphLowering:
         if getattr(target, "is_view", False) or target is aten._unsafe_view.default:
             values = tuple(self.snapshot(value) if isinstance(value, Value) else value for value in values)
         return values if unpacked else values[0]
+
+    def call_in_place(self, node: fx.Node) -> Any:
+        """The results of a custom op that writes to whole tensors, which then need not be copied; or else None."""
+        written: Any = node.kwargs.get("_all_bases") if node.target is auto_functionalized_v2 else None
+        bases = [self.values[x] for x in written or ()]
+        if not bases or not all(isinstance(x, Value) and x.seen is x.tensor and x.start == 0 for x in bases):
+            return None
+        examples = node.meta["val"][-len(bases) :]
+        if any(
+            0 in x.shape or self.layout(y).strides != x.tensor.strides
+            for x, y in zip(bases, examples, strict=True)
+        ):
+            return None
+        results, steps = self.call(node), self.builder.steps
+        call: Any = steps.pop()
+        kwargs = tuple((OVERWRITES if key == "_all_bases" else key, x) for key, x in call.kwargs)
+        steps.append(replace(call, target=self.constant(_overwrite), kwargs=kwargs))
+        self.overwritten.update(x.tensor for x in results[-len(bases) :] if isinstance(x, Value))
+        return results
 
     def add_call(self, target: str | Opaque, args: tuple[Argument, ...], kwargs: Any, result: Any) -> None:
         self.builder.steps.append(Call(target, args, kwargs, result, (self.builder.origin,)))
@@ -329,6 +354,10 @@ class _GraphLowering:
         args = tuple(map(self.argument, nodes))
         self.add_call(self.constant(_Refill(item)), args, (), result)
         return result
+
+
+def _overwrite(op: Any, overwrites: list[torch.Tensor], **kwargs: Any) -> Any:
+    return auto_functionalized_v2_dense(op, (), _all_bases=overwrites, **kwargs)
 
 
 class _Refill:

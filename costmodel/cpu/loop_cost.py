@@ -34,6 +34,7 @@ class LoopCost:
         self.lanes, self.axes = tilings.analysis.lanes, statement.kept | statement.folded
         self.events: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(tilings.count))
         self.shape: dict[str, np.ndarray] = {}
+        self._scanned = tilings.analysis.mask(tilings.analysis.loop_nest.scanned)
         self.places = np.arange(len(self.axes))
         # Vectors for each position, if an axis runs along them.
         self.padding = tilings.pieces(self.lanes) / tilings.extents
@@ -79,7 +80,7 @@ class LoopCost:
         accesses = loads[0] + TRANSPOSED * loads[1] + GATHERED * self.lanes * loads[2]
         depth = product(tilings.blocks, folded)[:, None]
         costs = vector_cost(arithmetic[:, None], accesses, self.padding, folded, depth)
-        allowed = (axes & (tilings.widths > 1)) | (self.places == self.places[-1])
+        allowed = (axes & ~self._scanned & (tilings.widths > 1)) | (self.places == self.places[-1])
         # A tie goes to the later axis.
         return np.where(allowed, costs * (1 - 1e-6 * self.places), np.inf).argmin(axis=1)
 
@@ -132,6 +133,12 @@ class LoopCost:
         self._describe(vector)
         if not statement.reduction:
             self.events["scanned vectors"] += vectors * bool(tilings.analysis.loop_nest.scanned)
+            if self._scanned.any():
+                rows, steps = (
+                    product(tilings.blocks, self.axes & x) for x in (~self._scanned, self._scanned)
+                )
+                self.events["steps through scratch"] += statement.points / rows * (rows * steps > 1)
+                self.events["staged scans"] += vectors * (steps > 1)
             self.events["combined vectors"] += vectors * bool(tilings.analysis.loop_nest.write_conflicts)
         else:
             self.events["sums across"] += self.results * statement.folded[vector]

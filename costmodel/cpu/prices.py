@@ -69,4 +69,6 @@ PRIOR: Prices = {
     "lanes in one set": 0.5,
     "scanned vectors": 2,
     "combined vectors": 2,
+    "steps through scratch": 16,
+    "staged scans": 3,
 }

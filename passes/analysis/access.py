@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import Any, TypeVar
 
 from tilewright.ir.expr import Load, Scan
-from tilewright.ir.index import Axis, Idx, extreme, hint, stride_of
+from tilewright.ir.index import Axis, Idx, extreme, hint, nonnegative, stride_of
 from tilewright.ir.program import Kernel
 from tilewright.passes.analysis.work import trip_count
 
@@ -41,6 +41,16 @@ def written_box(kernel: Kernel) -> Box | None:
     definition, *others = kernel.definitions
     if others or definition.is_map:
         return None
-    ends = [(extreme(index, upper=False), extreme(index, upper=True)) for index in definition.indices]
+    return box_of(definition.indices)
+
+
+def box_of(indices: Iterable[Idx]) -> Box | None:
+    """The piece of a tensor that some indices stay in, if that is known."""
+    ends = [(extreme(index, upper=False), extreme(index, upper=True)) for index in indices]
     box = tuple((first, last) for first, last in ends if first is not None and last is not None)
     return box if len(box) == len(ends) else None
+
+
+def are_apart(first: Box | None, second: Box | None) -> bool:
+    spans = zip(first, second, strict=True) if first and second else ()
+    return any(nonnegative(a[0] - b[1] - 1) or nonnegative(b[0] - a[1] - 1) for a, b in spans)

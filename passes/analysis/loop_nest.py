@@ -8,7 +8,7 @@ from functools import lru_cache
 from typing import Any
 
 from tilewright.ir.expr import Indirect, Reduce
-from tilewright.ir.index import Axis, extreme, hint, nonnegative, product, terms, total
+from tilewright.ir.index import Axis, Idx, extreme, hint, nonnegative, product, terms, total
 from tilewright.ir.node import contains, free_axes, walk
 from tilewright.ir.program import Definition, Kernel
 from tilewright.passes.analysis.access import by_stride, scanned_axes
@@ -95,14 +95,14 @@ def loop_nest_of(kernel: Kernel) -> LoopNest:
         groups=groups,
         contractions=tuple(found for found in map(contraction_of, reductions) if found),
         inner=frozenset(axis for axis in axes for group in groups if axis not in free_axes(*group)),
-        write_conflicts=_conflicting_axes(kernel.definitions[0]),
+        write_conflicts=conflicting_axes(kernel.definitions[0], kernel.offset),
         scanned=scanned_axes(kernel.nodes),
         ordered=tuple(dict.fromkeys(r.axes for r in reductions if r.kind == "serial")),
     )
 
 
-def _conflicting_axes(definition: Definition) -> frozenset[Axis]:
-    (offset,) = definition.indices
+def conflicting_axes(definition: Definition, offset: Idx) -> frozenset[Axis]:
+    """The axes along which different positions may write to the same offset."""
     if definition.base is None and not contains(Indirect, offset):
         return frozenset()
     # Going from the largest step down, an axis can be read back from the offset while each step clears the rest.

@@ -127,6 +127,11 @@ class Heuristic:
         order = by_stride(self.axes, widest)[::-1]
         stored = self.loop_nest.axes[-1:]
         blocks, shapes = dict.fromkeys(self.axes, 1), tile_shapes(self.kernel)
+        if self.loop_nest.scanned and order[0] in self.loop_nest.scanned:
+            return blocks | self._row_scan_default(order[0], order[1:])
+        if self.loop_nest.write_conflicts and order[0] in self.loop_nest.write_conflicts:
+            return blocks  # a vector across rows would touch a cache line for each of its lanes
+        order = [axis for axis in order if axis not in self.loop_nest.scanned]
         work = trip_count(self.axes) * (4 + arithmetic(*(d.value for d in self.kernel.definitions)))
         room = TASK_POINTS if work > 16 * TASK_POINTS * self.machine.threads else TASK_POINTS // 2
         # The innermost axes of a transposing kernel share the tile, so that both sides use whole cache lines.
@@ -147,6 +152,13 @@ class Heuristic:
             unit = self.lanes if axis is order[0] else 1
             blocks[axis] = max(blocks[axis], self._at_most(axis, limit, unit))
         return blocks
+
+    def _row_scan_default(self, scanned: Axis, others: list[Axis]) -> Blocks:
+        """Blocks that are transposed, so that a vector scans many rows at once. Few rows take scalar code."""
+        rows = max(others, key=size_of, default=None)
+        if rows is None or trip_count(others) < self.lanes * self.machine.threads:
+            return {}
+        return {rows: self._at_most(rows, 2 * self.lanes), scanned: self._at_most(scanned, SHORT_ROW)}
 
     def _is_wide(self, index: Idx) -> bool:
         return 4 * trip_count(free_axes(index)) >= trip_count(self.loop_nest.axes) > 1

@@ -53,7 +53,7 @@ def nest(program: TileProgram, machine: Machine, schedule: Schedule, preferred: 
     """The program with its statements as loops over register tiles. `preferred` names the dots' vector lane."""
     scratch = Scratch(machine, schedule, preferred)
     body = _Nester(scratch, program.grid).block(scratch.assign_slots(program.body))
-    tensors = tuple(dict.fromkeys(slot.tensor for slot in scratch.slots.values()))
+    tensors = (*program.scratch, *dict.fromkeys(slot.tensor for slot in scratch.slots.values()))
     return dataclasses.replace(program, body=body, scratch=tensors, views=tuple(scratch.words.views.items()))
 
 

@@ -14,6 +14,7 @@ from tilewright.passes.cpu.decisions import BROADCAST, CONTIGUOUS, GATHERED, TRA
 
 UNEVEN = 4  # loads for each lane of an access whose positions must each be computed
 SMALL_TABLE = 16
+SHORT_STRIDES = (-1, 2, 3, 4)  # whole vectors are moved, and shuffled in registers
 
 
 def is_direct(operand: Expr) -> bool:
@@ -37,6 +38,12 @@ def is_scattered(offset: Idx, axis: Axis, lanes: int) -> bool:
     return axis in free_axes(offset) and not is_contiguous(offset, axis, lanes)
 
 
+def short_stride(offset: Idx, axis: Axis) -> int:
+    """The stride of an access along an axis if it is a short one, and else 0."""
+    stride = stride_of(offset, axis)
+    return stride if isinstance(stride, int) and stride in SHORT_STRIDES else 0
+
+
 def is_panelled(offset: Idx, axis: Axis) -> bool:
     """Whether an access is contiguous along an axis only within panels, as a packed weight is."""
     return stride_of(offset, axis) is None and is_contiguous(offset, axis, 4)
@@ -48,10 +55,12 @@ def depth_step(offsets: Sequence[Idx], depth: Axis) -> float:
 
 
 def crossing(offset: Idx, axis: Axis, others: Iterable[Axis], lanes: int) -> Axis | None:
-    """Another axis along which an access is contiguous, if it is not along `axis`. Squares are then transposed."""
+    """Another axis along which an access is contiguous, if it is not along `axis`. Registers then shuffle them."""
     if not is_scattered(offset, axis, lanes):
         return None
-    return next((x for x in others if size_of(x) >= lanes and is_contiguous(offset, x, lanes)), None)
+    stride = short_stride(offset, axis)
+    fitting = (x for x in others if (x.extent == stride if stride else size_of(x) >= lanes))
+    return next((x for x in fitting if is_contiguous(offset, x, lanes)), None)
 
 
 def access_cost(offset: Idx, axis: Axis, others: Iterable[Axis], lanes: int) -> float:
@@ -60,7 +69,7 @@ def access_cost(offset: Idx, axis: Axis, others: Iterable[Axis], lanes: int) -> 
         return BROADCAST
     if is_contiguous(offset, axis, lanes):
         return CONTIGUOUS
-    if crossing(offset, axis, others, lanes):
+    if short_stride(offset, axis) or crossing(offset, axis, others, lanes):
         return TRANSPOSED
     return lanes * (GATHERED if stride_of(offset, axis) is not None else UNEVEN)
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 from tilewright.ir.dtypes import DType
 from tilewright.ir.expr import TRUE, Expr, Indirect, Load, Tensor
-from tilewright.ir.index import Axis, hint
-from tilewright.ir.node import contains
+from tilewright.ir.index import Axis, Div, Mod, hint
+from tilewright.ir.node import contains, free_axes
 from tilewright.ir.program import Definition, Kernel
 from tilewright.passes.analysis.contraction import Contraction, contraction_of
 from tilewright.passes.analysis.loop_nest import revisited_axes
@@ -17,6 +17,7 @@ from tilewright.passes.analysis.work import (
     fewest_points,
     loads_in,
     most_trips,
+    reductions_in,
     size_in_bytes,
     trip_count,
 )
@@ -148,6 +149,10 @@ class Policy:
             if known.cost > 8 and trip_count(site.reuse) > THIN:
                 return "a contraction would compute it again for each block"
         if known.reduces:
+            if _entangles(definition, load):
+                return (
+                    "its user steps through its rows and its columns together, so no operand would be reused"
+                )
             # The kernel's tasks could divide only the axes of this result among themselves.
             tasks = trip_count(load.free)
             if (
@@ -162,6 +167,16 @@ class Policy:
         if broadcast and arithmetic(definition.value) >= 16 and not (epilogue or tiny or huge):
             return "it is costly, and its user broadcasts it"
         return None
+
+
+def _entangles(definition: Definition, load: Load) -> bool:
+    """Whether an axis that a load divides moves along both the rows and the columns of a contraction."""
+    at = dict(zip(definition.indices, load.indices, strict=True))
+    for found in filter(None, map(contraction_of, reductions_in(definition.value))):
+        rows, columns = (free_axes(*(at.get(axis) for axis in side)) for side in (found.rows, found.columns))
+        if rows & columns and contains(Div | Mod, *load.indices):
+            return True
+    return False
 
 
 def _nesting(region: Region, load: Load, site: UseSite) -> tuple[int, frozenset[Axis]]:

@@ -56,7 +56,9 @@ def merge_schedule(merge: Kernel, schedule: Schedule, machine: Machine) -> Sched
 def _tiled(
     kernel: Kernel, schedule: Schedule, machine: Machine, round_weights: bool, part: Axis | None = None
 ) -> TileProgram:
-    program = tile(kernel, schedule, parallel_scatter=not ordered_axes(kernel, machine), part=part)
+    program = tile(
+        kernel, schedule, parallel_scatter=not ordered_axes(kernel, machine), parallel_scan=True, part=part
+    )
     if not loop_nest_of(kernel).contractions:
         return program
     body = _kept_narrow(multiply_codes(program.body, machine.gpu))

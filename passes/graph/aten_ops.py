@@ -9,6 +9,9 @@ from tilewright.ir.expr import Tensor
 from tilewright.ir.program import Call, Definition, Opaque, Program
 from tilewright.passes.alternatives import Chooser
 
+# These need a loop whose length comes from the data. Our kernels have none, and take every row in turn.
+PROPOSED = ("aten._embedding_bag.default", "aten._embedding_bag_forward_only.default")
+
 
 def usable_calls(calls: Iterable[Call], program: Program) -> tuple[Call, ...]:
     """Those of the calls that can take the place of some of the program's definitions."""
@@ -37,7 +40,8 @@ def with_aten_ops(program: Program, chooser: Chooser, packed: Collection[Tensor]
         call
         for call in program.alternatives
         if not any(tensor in packed for tensor in call.reads)
-        and chooser.choose("op", call.writes[0].name, "kernel") == "aten"
+        and chooser.choose("op", call.writes[0].name, "aten" if call.target in PROPOSED else "kernel")
+        == "aten"
     ]
     calls, placed = {tensor: call for call in chosen for tensor in call.writes}, set[Tensor]()
     steps: list[Definition | Call] = []

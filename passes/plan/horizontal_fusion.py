@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from tilewright.ir.index import maximum, minimum, nonnegative
-from tilewright.passes.analysis.access import Box
+from tilewright.ir.index import maximum, minimum
+from tilewright.passes.analysis.access import Box, are_apart
 
 if TYPE_CHECKING:
     from tilewright.passes.plan.plan import Part
@@ -27,7 +27,7 @@ class Group:
     def admits(self, part: Part, box: Box | None) -> bool:
         if not part.reads.isdisjoint(self.writes) or not part.writes.isdisjoint(self.reads):
             return False
-        return all(_are_apart(box, self.writes[name]) for name in part.writes if name in self.writes)
+        return all(are_apart(box, self.writes[name]) for name in part.writes if name in self.writes)
 
     def add(self, part: Part, box: Box | None) -> None:
         self.parts.append(part)
@@ -36,11 +36,6 @@ class Group:
         for name in part.writes:
             known = self.writes.get(name)
             self.writes[name] = _hull(box, known) if box and known else box
-
-
-def _are_apart(first: Box | None, second: Box | None) -> bool:
-    spans = zip(first, second, strict=True) if first and second else ()
-    return any(nonnegative(a[0] - b[1] - 1) or nonnegative(b[0] - a[1] - 1) for a, b in spans)
 
 
 def _hull(first: Box, second: Box) -> Box:

@@ -12,8 +12,33 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tilewright.ir.dtypes import DType
-from tilewright.ir.expr import TRUE, Apply, Const, Expr, Load, Reduce, Scan, Tensor, apply, const, where
-from tilewright.ir.index import Axis, BlockCount, Idx, Symbol, ceil_div, hint, minimum, nonnegative
+from tilewright.ir.expr import (
+    TRUE,
+    Apply,
+    Const,
+    Expr,
+    Load,
+    Reduce,
+    Scan,
+    Tensor,
+    apply,
+    const,
+    dense_tensor,
+    load,
+    where,
+)
+from tilewright.ir.index import (
+    Axis,
+    BlockCount,
+    Idx,
+    Symbol,
+    ceil_div,
+    contiguous_strides,
+    hint,
+    minimum,
+    nonnegative,
+    offset,
+)
 from tilewright.ir.node import Node, free_axes, substitute, walk
 from tilewright.ir.ops import COMBINERS, FOLDS, identity
 from tilewright.ir.program import Definition, Kernel
@@ -72,10 +97,15 @@ class _Scope:
 
 
 def tile(
-    kernel: Kernel, schedule: Schedule, *, parallel_scatter: bool, part: Axis | None = None
+    kernel: Kernel,
+    schedule: Schedule,
+    *,
+    parallel_scatter: bool,
+    parallel_scan: bool = False,
+    part: Axis | None = None,
 ) -> TileProgram:
     """The kernel as a tile program. Each position of the axis `part` does a share of the outermost reductions."""
-    return _Tiler(kernel, schedule, parallel_scatter, part).program()
+    return _Tiler(kernel, schedule, parallel_scatter, parallel_scan, part).program()
 
 
 def block_counter(axis: Axis, block: Idx) -> Axis:
@@ -85,8 +115,16 @@ def block_counter(axis: Axis, block: Idx) -> Axis:
 
 
 class _Tiler:
-    def __init__(self, kernel: Kernel, schedule: Schedule, parallel_scatter: bool, part: Axis | None) -> None:
-        self.kernel, self.schedule, self.part = kernel, schedule, part
+    def __init__(
+        self,
+        kernel: Kernel,
+        schedule: Schedule,
+        parallel_scatter: bool,
+        parallel_scan: bool,
+        part: Axis | None,
+    ) -> None:
+        self.kernel, self.schedule, self.part, self.parallel_scan = kernel, schedule, part, parallel_scan
+        self.scratch: list[Tensor] = []
         self.loop_nest = loop_nest_of(kernel)
         self.atomic = parallel_scatter and bool(self.loop_nest.write_conflicts)
         self.root = _Scope(None)
@@ -111,7 +149,9 @@ class _Tiler:
         )
         self._store(self.kernel.definitions, loops, self.root)
         tensors, symbols = tensors_of(self.kernel), tuple(self.kernel.symbols)
-        return TileProgram(_name(self.kernel), tensors, symbols, tuple(grid), tuple(self.root.body))
+        return TileProgram(
+            _name(self.kernel), tensors, symbols, tuple(grid), tuple(self.root.body), tuple(self.scratch)
+        )
 
     def _block(self, axis: Axis) -> Idx:
         return self.schedule[block_key(axis)]
@@ -180,7 +220,9 @@ class _Tiler:
 
     def _scan(self, scan: Scan, scope: _Scope) -> Expr:
         value, op = self._lower(scan.value, scope), FOLDS[scan.kind]
-        along = self._lanes([scan.axis], scope)  # only a GPU's schedules take several positions at once
+        along = self._lanes([scan.axis], scope)
+        if along and not self.parallel_scan:
+            return self._scan_in_turn(op, along[0], value, scope)
         prefix = Scan(scan.kind, along[0], value) if along else value
         if scope.parent is None:  # one block spans the axis
             return prefix
@@ -190,6 +232,19 @@ class _Tiler:
         updated = Fold(op, along, value, running) if along else apply(op, running, value)
         scope.body.append(Assign(running, updated))
         return result
+
+    def _scan_in_turn(self, op: str, lane: Lane, value: Expr, scope: _Scope) -> Expr:
+        """A block's running fold, a position at a time, through scratch in which the other lanes are innermost."""
+        across = tuple(other for other in lanes_of(value) if other is not lane)
+        widths = [other.width for other in (lane, *across)]
+        self.scratch.append(terms := dense_tensor(self._name("terms"), value.dtype, [math.prod(widths)]))
+        step = Axis(self._name("step"), lane.extent)
+        each, current = (offset([x, *across], contiguous_strides(widths)) for x in (lane, step))
+        running = self._assign("running", _identity(op, value.dtype), across, scope.parent or scope)
+        update = Assign(running, apply(op, running, load(terms, [current])))
+        scope.body.append(Store((lane, *across), (Write(terms, each, value),)))
+        scope.body.append(For(step, (update, Store(across, (Write(terms, current, running),)))))
+        return load(terms, [each])
 
     def _reduce(self, group: Group, scope: _Scope) -> None:
         home = scope.home(free_axes(*group))

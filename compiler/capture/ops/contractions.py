@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 from tilewright.capture.builder import Builder, Target, reduction, scalar
 from tilewright.capture.errors import require
@@ -13,7 +15,7 @@ from tilewright.capture.ops.table import lowers
 from tilewright.capture.values import Layout, Point, Shape, Value, point
 from tilewright.ir.dtypes import DType
 from tilewright.ir.expr import Expr, at_least, const, where
-from tilewright.ir.index import Idx, ceil_div, nonnegative
+from tilewright.ir.index import Idx, ceil_div, nonnegative, total
 
 
 def _check_types(*operands: Value | None) -> None:
@@ -44,10 +46,10 @@ def add_matmul(b: Builder, bias: Value, left: Value, right: Value, *, beta: Any 
     _check_types(bias, left, right)
     dtype = left.dtype.compute
     # A factor of 0 means that its operand is ignored, NaN and all.
-    total = b.zeros((), dtype) if alpha == 0 else _product(b, "product", left, right)
+    summed = b.zeros((), dtype) if alpha == 0 else _product(b, "product", left, right)
     if beta == 0:
-        return b.map(b.out, lambda p: p * scalar(alpha, dtype), total)
-    return b.map(b.out, lambda p, c: p * scalar(alpha, dtype) + c * scalar(beta, dtype), total, bias)
+        return b.map(b.out, lambda p: p * scalar(alpha, dtype), summed)
+    return b.map(b.out, lambda p, c: p * scalar(alpha, dtype) + c * scalar(beta, dtype), summed, bias)
 
 
 @dataclass(frozen=True)
@@ -110,36 +112,80 @@ def _gather_taps(
     return b.define(target, element, shape)
 
 
+class _Phases(NamedTuple):
+    """Neighbouring phases of one dimension that meet equally many taps, and the rows in which the image has them."""
+
+    first: Idx
+    count: Idx
+    taps: Idx
+    first_row: Idx
+    rows: Idx
+
+
+def _phases_of(length: Idx, stride: Idx, start: Idx, size: Idx) -> list[_Phases]:
+    """The phases of a filter of some length, over `size` positions from `start`. The first few meet one more tap."""
+    longer = length % stride
+    if longer == 0 or not isinstance(longer, int):
+        groups = [(0, stride, ceil_div(length, stride))]
+    else:
+        groups = [(0, longer, length // stride + 1), (longer, stride - longer, length // stride)]
+    found = []
+    for first, count, taps in groups:
+        first_row = (start - first - count) // stride + 1
+        found.append(
+            _Phases(first, count, taps, first_row, (start + size - 1 - first) // stride + 1 - first_row)
+        )
+    return found
+
+
 def _spread_taps(b: Builder, small: Value, weight: Value, shape: Shape, how: Geometry) -> Value:
     """The large image from the small one: a transposed convolution.
 
     Position `stride * q + phase` meets only the taps `stride * t + phase`, each at `q - t` in the small
     image. So every phase is an ordinary convolution, and no zeros are put between the pixels.
     """
-    dims = range(len(how.stride))
+    dims, strides = range(len(how.stride)), how.stride
     # With a stride of 1 the dilation stays a step in the image; otherwise it becomes gaps between taps.
-    steps = [how.dilation[d] if how.stride[d] == 1 else 1 for d in dims]
-    gaps = [1 if how.stride[d] == 1 else how.dilation[d] for d in dims]
-    counts = [ceil_div(gaps[d] * (weight.shape[2 + d] - 1) + 1, how.stride[d]) for d in dims]
-    weight = _spaced(b, weight, gaps, [counts[d] * how.stride[d] for d in dims])
-    skipped = [how.padding[d] % how.stride[d] for d in dims]
-    rows = [ceil_div(shape[2 + d] + skipped[d], how.stride[d]) for d in dims]
-    halo = [steps[d] * (counts[d] - 1) for d in dims]
-    before = [halo[d] - how.padding[d] // how.stride[d] for d in dims]
+    steps = [how.dilation[d] if strides[d] == 1 else 1 for d in dims]
+    gaps = [1 if strides[d] == 1 else how.dilation[d] for d in dims]
+    lengths = [gaps[d] * (weight.shape[2 + d] - 1) + 1 for d in dims]
+    skipped = [how.padding[d] % strides[d] for d in dims]
+    groups = [_phases_of(lengths[d], strides[d], skipped[d], shape[2 + d]) for d in dims]
+    weight = _spaced(b, weight, gaps, [total(x.count * x.taps for x in own) for own in groups])
+    rows = [ceil_div(shape[2 + d] + skipped[d], strides[d]) for d in dims]
+    halo = [steps[d] * (groups[d][0].taps - 1) for d in dims]
+    before = [halo[d] - how.padding[d] // strides[d] for d in dims]
     source = _framed(b, small, before, [rows[d] + halo[d] for d in dims])
     inputs, outputs = weight.shape[0] // how.groups, weight.shape[1]
-    k, *taps = over = point((inputs, *counts), "k")
 
-    def element(at: Point) -> Expr:
+    def element(own: Sequence[_Phases], at: Point) -> Expr:
+        k, *taps = over = point((inputs, *(x.taps for x in own)), "k")
         (n, c), row, phase = at[:2], at[2::2], at[3::2]
         channel = c // outputs * inputs + k
-        activation = source.widened((n, channel, *(row[d] + halo[d] - steps[d] * taps[d] for d in dims)))
-        tap = weight.widened((channel, c % outputs, *(how.stride[d] * taps[d] + phase[d] for d in dims)))
-        return reduction("sum", over, activation * tap)
+        pixel = (own[d].first_row + row[d] + halo[d] - steps[d] * taps[d] for d in dims)
+        tap = (strides[d] * taps[d] + own[d].first + phase[d] for d in dims)
+        return reduction(
+            "sum", over, source.widened((n, channel, *pixel)) * weight.widened((channel, c % outputs, *tap))
+        )
 
-    phases = b.define("phases", element, (*shape[:2], *(n for d in dims for n in (rows[d], how.stride[d]))))
-    whole = phases.reshape((*shape[:2], *(rows[d] * how.stride[d] for d in dims)))
-    return whole.view(shape, lambda at: (*at[:2], *(at[2 + d] + skipped[d] for d in dims)))
+    def define(own: Sequence[_Phases]) -> Value:
+        return b.define(
+            "phases", partial(element, own), (*shape[:2], *(n for x in own for n in (x.rows, x.count)))
+        )
+
+    sizes, combinations = [rows[d] * strides[d] for d in dims], list(itertools.product(*groups))
+    if len(combinations) == 1:
+        whole = define(combinations[0]).reshape((*shape[:2], *sizes))
+        return whole.view(shape, lambda at: (*at[:2], *(at[2 + d] + skipped[d] for d in dims)))
+    # Channels go innermost, so that the phases interleave as whole vectors.
+    layout, image = (shape[0], *sizes, shape[1]), None
+    for own in (own for own in combinations if all(x.rows != 0 for x in own)):
+        phases = define(own)
+        at = point(phases.shape)
+        pixel = (strides[d] * (own[d].first_row + at[2 + 2 * d]) + own[d].first + at[3 + 2 * d] for d in dims)
+        image = b.scatter("image", image, at, (at[0], *pixel, at[1]), phases.at(at), shape=layout)
+    assert image
+    return image.view(shape, lambda at: (at[0], *(at[2 + d] + skipped[d] for d in dims), at[1]))
 
 
 def _spaced(b: Builder, weight: Value, gaps: Sequence[Idx], sizes: Sequence[Idx]) -> Value:
@@ -176,12 +222,12 @@ def convolution(b: Builder, x: Value, weight: Value, bias: Value | None, *_: Any
     require(x.rank == weight.rank and x.shape[1] != 0, "an input with no batch dimension or no channels")
     how, transposed = Geometry.of(x.rank - 2, b.arguments), b.arguments["transposed"]
     if transposed:
-        total = _spread_taps(b, x, weight, b.out.shape, how)
+        summed = _spread_taps(b, x, weight, b.out.shape, how)
     else:
-        total = _gather_taps(b, b.out if bias is None else "product", x, weight, b.out.shape, how)
+        summed = _gather_taps(b, b.out if bias is None else "product", x, weight, b.out.shape, how)
     if bias is None:
-        return b.copy(b.out, total) if transposed else total
-    return b.define(b.out, lambda at: total.at(at) + bias.widened(at[1:2]))
+        return b.copy(b.out, summed) if transposed else summed
+    return b.define(b.out, lambda at: summed.at(at) + bias.widened(at[1:2]))
 
 
 @lowers("convolution_backward")

@@ -25,7 +25,7 @@ _COMBINERS = {"sum": "add", "mean": "add", "prod": "mul", "amax": "max", "amin":
 _COMBINERS |= {"add": "add", "multiply": "mul"}
 
 
-def _position(index: Expr, size: Idx, *, wraps: bool = False) -> Idx:
+def position(index: Expr, size: Idx, *, wraps: bool = False) -> Idx:
     require(index.dtype in (DType.i32, DType.i64), "indices that are not int32 or int64")
     require(size != 0, "indices into an empty dimension")
     index = cast(index, DType.i64)
@@ -72,7 +72,7 @@ class Destination:
 
 @lowers("embedding")
 def embedding(b: Builder, weight: Value, ids: Value, *_: Any, **__: Any) -> Value:
-    return b.define(b.out, lambda at: _read(weight, (_position(ids.at(at[:-1]), weight.shape[0]), at[-1])))
+    return b.define(b.out, lambda at: _read(weight, (position(ids.at(at[:-1]), weight.shape[0]), at[-1])))
 
 
 def _per_element(x: Value, dim: int, index: Value) -> Destination:
@@ -80,15 +80,15 @@ def _per_element(x: Value, dim: int, index: Value) -> Destination:
     x, index = _at_least_1d(x), _at_least_1d(index)
     require(x.rank == index.rank, "an empty index of another rank")
     at = point(index.shape)
-    return Destination(at, replaced(at, dim % x.rank, _position(index.at(at), x.shape[dim])))
+    return Destination(at, replaced(at, dim % x.rank, position(index.at(at), x.shape[dim])))
 
 
 def _per_slice(x: Value, dim: int, index: Value, wraps: bool = False) -> Destination:
     """The destination of `index_select` and `index_add`, whose index tensor has one entry for each slice."""
     x, index = _at_least_1d(x), _at_least_1d(index)
     at = point(replaced(x.shape, dim % x.rank, index.shape[0]))
-    position = _position(index.at((at[dim],)), x.shape[dim], wraps=wraps)
-    return Destination(at, replaced(at, dim % x.rank, position))
+    place = position(index.at((at[dim],)), x.shape[dim], wraps=wraps)
+    return Destination(at, replaced(at, dim % x.rank, place))
 
 
 @lowers("gather.default")
@@ -173,7 +173,7 @@ def _advanced(x: Value, indices: Sequence[Value | None]) -> tuple[Shape, Destina
     at = point(shape)
     in_block, rest = at[first : first + len(block)], iter(at[:first] + at[first + len(block) :])
     source = (
-        _position(given[dim].expand(block).at(in_block), size, wraps=True) if dim in given else next(rest)
+        position(given[dim].expand(block).at(in_block), size, wraps=True) if dim in given else next(rest)
         for dim, size in enumerate(x.shape)
     )
     return shape, Destination(at, tuple(source))

@@ -11,11 +11,11 @@ from tilewright.capture.builder import Builder, reduction, scalar
 from tilewright.capture.errors import require
 from tilewright.capture.ops.contractions import Geometry, per_dim
 from tilewright.capture.ops.creation import inside
-from tilewright.capture.ops.pointwise import is_nan
+from tilewright.capture.ops.pointwise import equal, is_nan
 from tilewright.capture.ops.table import lowers
-from tilewright.capture.values import Point, Shape, Value, point
+from tilewright.capture.values import Point, Shape, Value, point, replaced
 from tilewright.ir.dtypes import DType
-from tilewright.ir.expr import Expr, index_value, indirect, where
+from tilewright.ir.expr import Expr, at_least, in_range, index_value, indirect, where
 from tilewright.ir.index import Idx, ceil_div, contiguous_strides, maximum, minimum, offset, product
 
 # Reads the input for the output at a point, at the current tap.
@@ -49,6 +49,10 @@ class Windows:
     def divisor(self, at: Point) -> Idx:
         raise NotImplementedError
 
+    def covering(self, dim: int, index: Idx) -> tuple[Idx, Idx, Idx]:
+        """The first and the last window that reach a position of a dimension, and the most that reach any."""
+        raise NotImplementedError
+
     def reader(self, b: Builder, fill: Any) -> Reader:
         def read(at: Point) -> Expr:
             source, valid = self.place(at)
@@ -77,6 +81,11 @@ class FixedWindows(Windows):
             lengths.append(end - maximum(start, -margin))
         return product(lengths) if self.fixed_divisor is None else self.fixed_divisor
 
+    def covering(self, dim: int, index: Idx) -> tuple[Idx, Idx, Idx]:
+        stride, position = self.how.stride[dim], index + self.how.padding[dim]
+        reach = self.how.dilation[dim] * (self.extents[dim] - 1) + 1
+        return (position - reach) // stride + 1, position // stride, ceil_div(reach, stride)
+
     def reader(self, b: Builder, fill: Any) -> Reader:
         source = self.how.pad(b, self.image, self.pooled[self.lead :], self.extents, fill)
         return lambda at: source.widened((*at[: self.lead], *self.how.reach(at[self.lead :], self.taps)))
@@ -97,13 +106,21 @@ class AdaptiveWindows(Windows):
     def divisor(self, at: Point) -> Idx:
         return product(self._spans(at)[1])
 
+    def covering(self, dim: int, index: Idx) -> tuple[Idx, Idx, Idx]:
+        size, count = self.sizes[dim], self.pooled[self.lead + dim]
+        if size % count == 0:
+            return index // (size // count), index // (size // count), 1
+        return index * count // size, ceil_div((index + 1) * count, size) - 1, _adaptive_extent(count, size)
+
+
+def _adaptive_extent(size: Idx, count: Idx) -> Idx:
+    return ceil_div(size, count) + (size % count != 0)
+
 
 def _windows(rank: int, x: Value, pooled: Shape, arguments: Mapping[str, Any]) -> Windows:
     """The windows that a pooling's arguments describe. One with no kernel size is adaptive."""
     if "kernel_size" not in arguments:
-        pairs = zip(x.shape[-rank:], pooled[-rank:], strict=True)
-        extents = tuple(ceil_div(size, count) + (size % count != 0) for size, count in pairs)
-        return AdaptiveWindows(x, pooled, extents)
+        return AdaptiveWindows(x, pooled, tuple(map(_adaptive_extent, x.shape[-rank:], pooled[-rank:])))
     extents, how = per_dim(arguments["kernel_size"], rank), Geometry.of(rank, arguments)
     count_padding = arguments.get("count_include_pad", True)
     return FixedWindows(x, pooled, extents, how, count_padding, arguments.get("divisor_override"))
@@ -127,7 +144,14 @@ def _max_pool(rank: int, b: Builder, x: Value, *_: Any) -> tuple[Value, Value]:
 
 
 def _max_pool_backward(rank: int, b: Builder, grad: Value, x: Value, *_: Any) -> Value:
-    at, sizes = point(grad.shape), x.shape[-rank:]
+    windows, sizes, at = _windows(rank, x, grad.shape, b.arguments), x.shape[-rank:], point(x.shape)
+    _, lasts, counts = zip(*map(windows.covering, range(rank), at[-rank:]), strict=True)
+    if set(counts) == {1}:  # no windows overlap, so each element looks at its own
+        window, valid = (*at[:-rank], *lasts), inside(lasts, grad.shape[-rank:])
+        own = index_value(offset(at[-rank:], contiguous_strides(sizes)))
+        is_chosen = valid & equal(b.arguments["indices"].at(window, valid), own)
+        return b.define(b.out, lambda _: where(is_chosen, grad.at(window, valid), 0))
+    at = point(grad.shape)
     flat = b.zeros((*x.shape[:-rank], product(sizes)), x.dtype.compute)
     position = b.arguments["indices"].at(at)
     valid = (position >= 0) & (position < index_value(product(sizes)))
@@ -146,9 +170,17 @@ def _average_pool(rank: int, b: Builder, x: Value, *_: Any) -> Value:
 def _average_pool_backward(rank: int, b: Builder, grad: Value, x: Value, *_: Any) -> Value:
     windows, dtype = _windows(rank, x, grad.shape, b.arguments), x.dtype.compute
     share = b.define("share", lambda at: grad.widened(at) / scalar(windows.divisor(at), dtype), grad.shape)
-    at = point(grad.shape)
-    target, valid = windows.place(at)
-    return b.accumulate(b.out, b.zeros(x.shape, dtype), at + windows.taps, target, share.at(at), "add", valid)
+
+    def spread(source: Value, dim: int, at: Point) -> Expr:
+        first, last, most = windows.covering(dim - windows.lead, at[dim])
+        (back,) = over = point((most,), "k")
+        valid = at_least(last - back, first) & in_range(last - back, 0, source.shape[dim])
+        return reduction("sum", over, where(valid, source.at(replaced(at, dim, last - back), valid), 0))
+
+    # The last dimension needs a gather of single elements, so it goes first, while the tensor is small.
+    for dim in reversed(range(windows.lead, x.rank)):
+        share = b.define("spread", partial(spread, share, dim), replaced(share.shape, dim, x.shape[dim]))
+    return b.copy(b.out, share)
 
 
 for _rank in (2, 3):

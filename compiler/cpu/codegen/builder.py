@@ -35,6 +35,9 @@ class Value(NamedTuple):
         return f"{self.type} {self.text}"
 
 
+POSITIONS = Value("@positions", "ptr")  # 0, 1, 2, ... as i32
+
+
 def type_name(element: str, lanes: int) -> str:
     return f"<{lanes} x {element}>" if lanes else element
 
@@ -172,6 +175,10 @@ class Builder:
     def intrinsic(self, name: str, *args: Value) -> Value:
         alike = self.alike(*args)
         return self.call(f"llvm.{name}.{alike[0].suffix}", alike[0], *alike)
+
+    def opaque_false(self, lanes: int) -> Value:
+        """A mask of no lanes, which LLVM can't see to be constant where it can't see `POSITIONS`."""
+        return self.binary("icmp slt", self.load(POSITIONS, "i32", lanes, align=64), 0)
 
     def across(self, op: str, mask: Value) -> Value:
         """The "and" or the "or" of all a mask's lanes."""

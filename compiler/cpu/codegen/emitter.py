@@ -8,10 +8,10 @@ from __future__ import annotations
 
 from functools import reduce
 
-from tilewright.cpu.codegen.builder import Builder, Value, constant, integer, sequence
+from tilewright.cpu.codegen.builder import POSITIONS, Builder, Value, constant, integer, sequence
 from tilewright.cpu.codegen.instructions import Instructions
 from tilewright.cpu.codegen.intrinsics import Packed
-from tilewright.cpu.codegen.values import POSITIONS, ZEROS, Frame, Point, Values, points
+from tilewright.cpu.codegen.values import ZEROS, Frame, Point, Values, points
 from tilewright.ir.ops import identity
 from tilewright.ir.tile import Assign, Fold, For, If, Prefetch, Statement, Store, TileProgram
 from tilewright.jit.target import CpuTarget

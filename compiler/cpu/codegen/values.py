@@ -8,7 +8,16 @@ from dataclasses import dataclass, field
 from functools import reduce
 from typing import Any
 
-from tilewright.cpu.codegen.builder import Builder, Value, constant, element_of, integer, stored_element_of
+from tilewright.cpu.codegen import strided
+from tilewright.cpu.codegen.builder import (
+    POSITIONS,
+    Builder,
+    Value,
+    constant,
+    element_of,
+    integer,
+    stored_element_of,
+)
 from tilewright.cpu.codegen.instructions import Instructions
 from tilewright.cpu.codegen.intrinsics import Packed
 from tilewright.cpu.codegen.math import Expansion, expansion
@@ -31,12 +40,12 @@ from tilewright.ir.node import free_axes, walk
 from tilewright.ir.ops import WORD_OPS
 from tilewright.ir.packed_ops import definition_of
 from tilewright.ir.tile import Lane, Var, Write
+from tilewright.passes.cpu.vector_axis import short_stride
 
 # The position along each unrolled lane. With the vector lane in it too, a point stands for a single element.
 Point = dict[Lane, int | Value]
 
 ZEROS = Value("@zeros", "ptr")  # what a load reads in place of memory that its guard rules out
-POSITIONS = Value("@positions", "ptr")  # 0, 1, 2, ... as i32
 
 
 @dataclass
@@ -232,8 +241,9 @@ class Values:
         return [point | {lane: b.intrinsic("smin", last, integer(position))} for position in positions]
 
     def _across(self, offset: Idx, lane: Lane) -> Lane | None:
-        """An unrolled lane that makes a square with the vector lane, and along which memory is contiguous."""
-        fitting = (other for other in self.lanes if not other.vector and other.width == lane.width)
+        """An unrolled lane along which memory is contiguous, and that fills a short stride or else a square."""
+        width = short_stride(offset, lane) or lane.width
+        fitting = (other for other in self.lanes if not other.vector and other.width == width)
         return next((other for other in fitting if stride_of(offset, other) == 1), None)
 
     def _load(self, node: Load, point: Point) -> Value:
@@ -253,6 +263,9 @@ class Values:
             return b.load(
                 b.select(mask, address, ZEROS) if mask else address, zeros.element, lanes, dtype.size
             )
+        if stride := short_stride(offset, lane):
+            first = self.address(node.tensor, offset, point | {lane: 0})
+            return strided.load(b, first, zeros, dtype.size, stride, mask and b.widen(mask, lanes))
         if _is_strided(offset, node.guard, lane):
             elements = self._elements(lane, point)
             if across := self._across(offset, lane):
@@ -297,8 +310,14 @@ class Values:
                         put(b.value(f"extractelement {value}, {position}", value.element), at)
                 elif point[across] == 0:
                     square = [v for p, v in tile if p | {across: 0} == point]
-                    for row, at in zip(b.transpose(square), self._elements(lane, point), strict=True):
-                        put(row, at)
+                    if short_stride(write.offset, lane):
+                        first = self.address(write.tensor, write.offset, point | {lane: 0})
+                        for number, row in enumerate(strided.interleaved(b, square)):
+                            address = b.value(f"getelementptr {row.type}, {first}, i64 {number}", "ptr")
+                            b.do(f"store {row}, {address}, align {size}")
+                    else:
+                        for row, at in zip(b.transpose(square), self._elements(lane, point), strict=True):
+                            put(row, at)
             return
         for point, value in tile:
             mask, first = self._mask(write.guard, point, value.lanes), point | {lane: 0} if lane else point

@@ -27,6 +27,10 @@ _COSINE_TAIL = Fit(lambda z: (real.cos(z**0.5) - 1) / z, 0, 0.66, (4, 7))
 _ATAN_TAIL = Fit(lambda z: (real.atan(z**0.5) / z**0.5 - 1) / z, 0, 1, (9, 21))
 
 
+def _is_far_out(x: Expr) -> Expr:
+    return magnitude(x) > _LARGEST_ANGLE[x.dtype]
+
+
 def _in_a_quadrant(x: Expr) -> tuple[Expr, Expr, Expr]:
     """An integer whose low bits count the right angles nearest to `x`, and the sine and cosine of what is left."""
     rounder = 1.5 * 2 ** FRACTION_BITS[x.dtype]
@@ -84,6 +88,8 @@ FUNCTIONS: dict[str, Callable[..., Expr]] = {
 }
 # The arguments that lie too many periods out.
 BEYOND: dict[str, Callable[..., Expr]] = {
-    **dict.fromkeys(("sin", "cos", "tan"), lambda x: magnitude(x) > _LARGEST_ANGLE[x.dtype]),
+    "sin": _is_far_out,
+    "cos": _is_far_out,
+    "tan": _is_far_out,
     "rem": lambda x, y: (magnitude(x / y) > 2.0 ** FRACTION_BITS[x.dtype]) | equal(magnitude(y), math.inf),
 }
