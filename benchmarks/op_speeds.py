@@ -14,6 +14,7 @@ import itertools
 import json
 import logging
 import math
+import resource
 import statistics
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -31,6 +32,7 @@ from tilewright.bench.race import seconds_of
 ELEMENTS = 1 << 19  # of the largest operand
 SAMPLES = 30  # that are looked at
 MOST_SECONDS = 0.1  # of one call in eager
+MOST_BYTES = 6 << 30
 ROUNDS, BURST_SECONDS = 3, 0.008
 
 Arguments = tuple[Any, Sequence[Any], dict[str, Any]]
@@ -100,11 +102,10 @@ def workload(op: Any, function: Callable[..., Any], backward: bool) -> Arguments
     )
     for arguments in (large for x in small[:4] for large in enlarged(x)):
         with contextlib.suppress(Exception):
-            # Some ops would take minutes on an operand that their sample does not mean to grow.
-            if sum(map(Tensor.numel, tensors_in(traced(function, arguments)))) <= 16 * ELEMENTS:
-                run = runner(function, arguments, backward)
-                if seconds_of(run) < 5 * MOST_SECONDS and seconds_of(run) < MOST_SECONDS:
-                    return arguments
+            run = runner(function, arguments, backward)
+            is_modest = sum(map(Tensor.numel, tensors_in(traced(function, arguments)))) <= 16 * ELEMENTS
+            if is_modest and seconds_of(run) < 5 * MOST_SECONDS and seconds_of(run) < MOST_SECONDS:
+                return arguments
     return None
 
 
@@ -132,6 +133,7 @@ def main() -> None:
     parser.add_argument("--backward", action="store_true", help="time the gradients too")
     parser.add_argument("--out", type=Path, default=Path("build/op-speeds.jsonl"))
     settings = parser.parse_args()
+    resource.setrlimit(resource.RLIMIT_DATA, (MOST_BYTES, MOST_BYTES))  # some enlargements ask for far more
     warnings.simplefilter("ignore")
     logging.disable(logging.ERROR)
     # The database's own seeding would hide an op from Dynamo.
@@ -140,8 +142,7 @@ def main() -> None:
     settings.out.parent.mkdir(parents=True, exist_ok=True)
     lines = settings.out.read_text().splitlines() if settings.out.exists() else []
     known = {row["name"]: row for row in map(json.loads, lines) if row["backward"] == backward}
-    eager, ours = race(lambda x, *_: x + 1, (torch.ones(2, requires_grad=backward), (), {}), backward)
-    empty_call = ours - eager
+    _, empty_call = race(lambda x, *_: x + 1, (torch.ones(2, requires_grad=backward), (), {}), backward)
     for op in common_methods_invocations.op_db:
         types = op.supported_backward_dtypes("cpu") if backward else op.supported_dtypes("cpu")
         if torch.float32 not in types or op.full_name not in (settings.names or [op.full_name]):

@@ -26,7 +26,7 @@ from tilewright.driver.context import CompileContext, Observer
 from tilewright.driver.engines import cannot_run, engine_for
 from tilewright.driver.recovery import recovering, recovering_backward
 from tilewright.faults import FallbackWarning, describe_fault
-from tilewright.ir.program import Origin
+from tilewright.ir.program import Call, Origin
 from tilewright.options import OptionError, Options, parse_options
 from tilewright.passes.quant.formats import FormatError
 from tilewright.passes.quantise import QuantSpec
@@ -76,6 +76,7 @@ def compile_module(
         options = dataclasses.replace(options, freeze=False)
     library_attention = UNTIMED_DEVICES if options.library and not options.strict else ()
     values, decided = list(example_inputs), dict[str, QuantSpec]()
+    graphs: list[AtenGraph] = []
 
     def compile_graph(graph: AtenGraph) -> Boxed:
         sample = Sample(graph.module, values_for(graph.module, values), graph.phase, decided)
@@ -83,6 +84,7 @@ def compile_module(
             CompileContext, static_inputs=graph.static_inputs, sample=sample, tuner=tuner, observe=observe
         )
         if graph.phase == "inference":
+            graphs.append(graph)
             return _compile_graph(graph, options, context_for)
         with fork_safe_lock():  # a backward graph is compiled outside Dynamo's lock
             compiled = _compile_graph(graph, dataclasses.replace(options, freeze=False), context_for)
@@ -92,6 +94,8 @@ def compile_module(
         # A format's budget is measured on the ATen graph.
         capture = trace if options.chooses_formats else trace_or_recall
         traced = capture(module, example_inputs, compile_graph, library_attention)
+        if graphs and not any(map(_computes, graphs)):
+            return module.forward
         return _guarded(traced, module, example_inputs, options)
     except GuardOnDataDependentSymNode as error:
         reason = "it needs the value of a tensor while it is traced"
@@ -106,6 +110,13 @@ def compile_module(
         return module.forward
     finally:
         values.clear()  # a backward graph is compiled later, and must not keep the inputs alive
+        graphs.clear()
+
+
+def _computes(graph: AtenGraph) -> bool:
+    """Whether it has more than views and ATen's ops. If not, our wrappers and AOTAutograd's would only cost time."""
+    program = graph.captured and graph.captured.program
+    return not program or not all(isinstance(x, Call) and isinstance(x.target, str) for x in program.steps)
 
 
 def _guarded(
