@@ -66,6 +66,12 @@ class Options:
     def chooses_formats(self) -> bool:
         return AUTO in self.weight_patterns.values()
 
+    @property
+    def for_bodies(self) -> Options:
+        """The options of a branch or a loop's step, whose weights keep their format and which is never replayed."""
+        kept = ("freeze", "tune", "budget", "library", "strict", "target", "batch_invariant", "winograd")
+        return Options(**{name: getattr(self, name) for name in kept})
+
     def _check_formats(self) -> None:
         for pattern, name in self.weight_patterns.items():
             self._require("weights", isinstance(pattern, str), "a format, or formats by pattern")

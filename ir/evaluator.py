@@ -15,6 +15,7 @@ from tilewright.ir import arithmetic, tile
 from tilewright.ir.arithmetic import COMBINE, Array, as_array
 from tilewright.ir.errors import BAD_INDEX, error_for
 from tilewright.ir.expr import (
+    TRUE,
     Apply,
     Const,
     Expr,
@@ -22,13 +23,15 @@ from tilewright.ir.expr import (
     Indirect,
     Load,
     NonNegative,
+    Previous,
     Reduce,
     Scan,
     Tensor,
+    dense_tensor,
 )
 from tilewright.ir.index import Axis, Div, Idx, Index, Max, Min, Mod, Polynomial, Symbol, by_name, evaluate
-from tilewright.ir.node import Node, walk
-from tilewright.ir.ops import COMBINERS, FOLDS, LEADERS, WORD_OPS, identity
+from tilewright.ir.node import Node, substitute, walk
+from tilewright.ir.ops import COMBINERS, FOLDS, LEADERS, RECURRENCE, WORD_OPS, identity
 from tilewright.ir.packed_ops import definition_of
 from tilewright.ir.printer import to_text
 from tilewright.ir.program import OVERWRITES, Argument, Call, Definition, Kernel, Opaque, Program, View
@@ -134,7 +137,7 @@ class Evaluator:
 
     def needs_children(self, node: Node) -> bool:
         # A reduction asks for its own operands, since it may not need them whole, or at all.
-        return node not in self.values and not isinstance(node, Tensor | Axis | Reduce)
+        return node not in self.values and not isinstance(node, Tensor | Axis | Reduce | Scan)
 
     def compute(self, node: Any, dims: list[Axis]) -> Any:
         match node:
@@ -170,6 +173,8 @@ class Evaluator:
                 return self.over(definition_of(op, args), dims)
             case Apply(op, args, dtype):
                 return arithmetic.pointwise(op, [self.over(arg, dims) for arg in args], args[-1].dtype, dtype)
+            case Scan(kind) if kind == RECURRENCE:
+                return self.recur(node, dims)
             case Scan(kind, axis, value):
                 return arithmetic.scan(kind, self.filled(value, dims), dims.index(axis), value.dtype)
             case Reduce():
@@ -179,6 +184,16 @@ class Evaluator:
             case Dot(lanes, left, right, start):
                 return self.over(start, dims) + self.contract(lanes, left, right, dims)
         raise TypeError(f"a {type(node).__name__} has no value")
+
+    def recur(self, scan: Scan, dims: list[Axis]) -> Array:
+        others = [axis for axis in dims if axis is not scan.axis]
+        state = dense_tensor("previous state", scan.dtype, [axis.extent for axis in others])
+        value = substitute(scan.value, {Previous(scan.axis, scan.dtype): Load(state, tuple(others), TRUE)})
+        states = [np.full([self.size(axis) for axis in others], arithmetic.constant(0, scan.dtype))]
+        for position in range(self.size(scan.axis)):
+            step = Evaluator({**self.memory, state: states[-1]}, {**self.known, scan.axis: position})
+            states.append(step.filled(value, others))
+        return np.stack(states[1:], dims.index(scan.axis))
 
     def positions(
         self, tensor: Tensor, indices: Sequence[Idx], active: Array, dims: Sequence[Axis]

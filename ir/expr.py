@@ -207,9 +207,12 @@ class Reduce(Expr):
 
 @dataclass(frozen=True, eq=False)
 class Scan(Expr):
-    """The inclusive running fold of `value` along one of the axes of the definition that holds it."""
+    """The inclusive running fold of `value` along one of the axes of the definition that holds it.
 
-    kind: str  # a key of FOLDS
+    A recurrence folds nothing: its `value` is the whole of each step, in terms of `Previous`.
+    """
+
+    kind: str  # a key of FOLDS, or RECURRENCE
     axis: Axis
     value: Expr
 
@@ -222,6 +225,20 @@ class Scan(Expr):
 
     def map(self, rewrite: Rewriter) -> Any:
         return Scan(self.kind, rewrite(self.axis), rewrite(self.value))
+
+
+@dataclass(frozen=True, eq=False)
+class Previous(Expr):
+    """The value that the recurrence around it had one position earlier along its axis. At the first, it is 0."""
+
+    axis: Axis
+    dtype: DType
+
+    def children(self) -> Iterable[Any]:
+        return (self.axis,)
+
+    def map(self, rewrite: Rewriter) -> Any:
+        return previous(rewrite(self.axis), self.dtype)
 
 
 @dataclass(frozen=True, eq=False)
@@ -294,6 +311,10 @@ def load(tensor: Tensor, indices: Sequence[Idx], guard: Expr = TRUE) -> Expr:
 def reduce(kind: str, axes: Iterable[Axis], *args: Expr) -> Expr:
     axes = tuple(axes)
     return Reduce(kind, axes, args) if axes or kind == "expsum" else args[-1]
+
+
+def previous(position: Idx, dtype: DType) -> Expr:
+    return Previous(position, dtype) if isinstance(position, Axis) else const(0, dtype)
 
 
 def axes_in(indices: Iterable[Idx]) -> tuple[Axis, ...]:

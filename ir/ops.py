@@ -95,6 +95,7 @@ ALL_OPS = OPS | WORD_OPS
 # A plain reduction folds one operand with a pointwise op.
 # A serial sum adds its terms one by one in the order of its axes, and a product of f32 in one fused step.
 FOLDS = {"sum": "add", "prod": "mul", "max": "max", "min": "min", "serial": "add"}
+RECURRENCE = "recurrence"  # the kind of a scan that is no fold
 
 # A led reduction of (key, item) keeps a second state beside its leader, a running extreme of the key:
 #   argmax, argmin: the least item among the positions where the key is the extreme (or NaN)

@@ -21,6 +21,7 @@ from tilewright.ir.expr import (
     Indirect,
     Load,
     NonNegative,
+    Previous,
     Reduce,
     Scan,
     Tensor,
@@ -147,6 +148,8 @@ def _function(name: str, items: list[Any]) -> Any:
             return Apply("cast", (operand,), DType[name])
         case [item] if name.startswith("bitcast_"):
             return Apply("bitcast", (_value(item),), _dtype(name.removeprefix("bitcast_")))
+        case [Axis() as axis] if name.startswith("previous_"):
+            return Previous(axis, _dtype(name.removeprefix("previous_")))
         case [value, size] if name == "indirect" and _is_index(size):
             return Indirect(_value(value, DType.i64), size)
         case [left, right] if name in ("min", "max") and _is_index(left) and _is_index(right):

@@ -20,6 +20,7 @@ from tilewright.ir.expr import (
     Indirect,
     Load,
     NonNegative,
+    Previous,
     Reduce,
     Scan,
     Tensor,
@@ -199,6 +200,8 @@ class _Expressions:
                 return f"{kind}({self.binders(axes)}: {self.operands(args)})", ATOM
             case Scan(kind, axis, value):
                 return f"{syntax.SCANS.get(kind, kind)}({self.operand(axis)}: {self.operand(value)})", ATOM
+            case Previous(axis, dtype):
+                return f"previous_{dtype.name}({self.operand(axis)})", ATOM
             case Fold(op, lanes, value, start):
                 function = syntax.TILE_FOLDS.get(op, op)
                 return f"{function}({self.operands(lanes)}: {self.operands((value, start))})", ATOM

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import re
 
-from tilewright.ir.ops import FOLDS
+from tilewright.ir.ops import FOLDS, RECURRENCE
 
 VERSION = 1
 
@@ -34,7 +34,7 @@ INFIX = {
     "div": ("/", PRODUCT),
 }
 PREFIX = {"neg": "-", "not": "~"}
-SCANS = {kind: f"cum{kind}" for kind in FOLDS if kind != "serial"}
+SCANS = {kind: f"cum{kind}" for kind in FOLDS if kind != "serial"} | {RECURRENCE: RECURRENCE}
 TILE_FOLDS = {op: f"fold_{op}" for op in FOLDS.values()}
 
 _PLAIN = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")

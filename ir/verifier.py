@@ -9,10 +9,10 @@ from typing import Any
 
 from tilewright.ir import tile
 from tilewright.ir.dtypes import DType
-from tilewright.ir.expr import Apply, Const, Expr, Indirect, Load, Reduce, Scan, Tensor
+from tilewright.ir.expr import Apply, Const, Expr, Indirect, Load, Previous, Reduce, Scan, Tensor
 from tilewright.ir.index import Axis, Div, Index, Mod, Symbol, bounds
 from tilewright.ir.node import Node, free_axes, walk
-from tilewright.ir.ops import ALL_OPS, COMBINERS, FLOAT, FOLDS, LEADERS, OPS, WORD_OPS
+from tilewright.ir.ops import ALL_OPS, COMBINERS, FLOAT, FOLDS, LEADERS, OPS, RECURRENCE, WORD_OPS
 from tilewright.ir.printer import to_text
 from tilewright.ir.program import Argument, Call, Definition, Kernel, Opaque, Program, View, leaves
 from tilewright.ir.tile import Dot, Fold, Lane, TileProgram, Var
@@ -75,7 +75,7 @@ def check_node(node: Any) -> None:
             _check_apply(node)
         case Reduce():
             _check_reduce(node)
-        case Scan(kind, _, value):
+        case Scan(kind, _, value) if kind != RECURRENCE:
             _require(kind in FOLDS and kind != "serial", f"{kind} is not a scan")
             _check_combine(FOLDS[kind], value.dtype)
         case Fold(op, lanes, value, start):
@@ -192,6 +192,19 @@ def _check_definition(step: Definition) -> list[Node]:
         if isinstance(node, Scan):
             alone = node is top and node not in walk(*step.indices, step.guard)
             _require(alone, "a scan must be the whole value, apart from casts")
+        if isinstance(node, Previous):
+            is_own = isinstance(top, Scan) and (top.kind, top.axis, top.dtype) == (
+                RECURRENCE,
+                node.axis,
+                node.dtype,
+            )
+            is_inside = node not in walk(
+                *step.indices, step.guard, *(x for x in nodes if isinstance(x, Reduce))
+            )
+            _require(
+                is_own and is_inside,
+                "a previous value must have the axis and the type of a recurrence around it",
+            )
     return nodes
 
 
@@ -329,5 +342,7 @@ class _TileVerifier:
         for node in nodes:
             _require(not isinstance(node, Reduce), "a tile program has folds, not reductions")
             _require(not isinstance(node, Scan) or isinstance(node.axis, Lane), "a scan runs along a lane")
+            is_recurrent = isinstance(node, Previous) or (isinstance(node, Scan) and node.kind == RECURRENCE)
+            _require(not is_recurrent, "a tile program carries a recurrence in a variable")
             if isinstance(node, Fold | Dot):
                 _require(node is whole, "a fold or a dot must be the whole value")

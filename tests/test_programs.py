@@ -10,7 +10,6 @@ import torch.nn.functional as F
 from against_eager import assert_close, check, check_built, compiled, no_fallback, record_plans, run_scripts
 from torch import nn
 from torch._dynamo.exc import BackendCompilerFailed
-from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils.checkpoint import checkpoint
 
@@ -61,29 +60,6 @@ def test_graph_breaks():
     check(function, (torch.rand(4, 9),), (-torch.rand(4, 9),), (leaf(4, 9),))
     report = tilewright.explain(function, torch.rand(4, 9))
     assert (report.graphs, report.fallbacks) == (3, ())
-
-
-def test_flex_attention(plans):
-    mask = create_block_mask(lambda b, h, q, k: q >= k, None, None, 128, 128, device="cpu")
-
-    def function(q, k, v, slopes):
-        def alibi(score, batch, head, row, column):
-            return score + slopes[head] * (column - row)
-
-        return flex_attention(q.tanh(), k, v, score_mod=alibi, block_mask=mask).sin()
-
-    check(function, (*torch.randn(3, 1, 2, 128, 16).unbind(), torch.rand(2)), fullgraph=True)
-    assert {"tanh", "sin"} <= fused_ops(plans)
-
-
-@pytest.mark.parametrize("gradients", [False, True])
-def test_cond(plans, gradients):
-    def function(x, w):
-        return torch.cond(x.sum() > 0, lambda y: (y @ w).cos(), lambda y: y * 3, (x.tanh(),)).exp()
-
-    calls = [(sign * torch.rand(5, 8), torch.randn(8, 8).requires_grad_(gradients)) for sign in (1, -1)]
-    check(function, *calls, fullgraph=True)
-    assert {"tanh", "exp"} <= fused_ops(plans)
 
 
 @pytest.mark.parametrize("noise", [torch.ones_like, torch.rand_like])

@@ -25,6 +25,7 @@ from tilewright.bundle.export_guards import conditions_of
 from tilewright.bundle.signature import Input, Signature
 from tilewright.bundle.symbols import program_with, signature_with
 from tilewright.capture.aten_graph import aten_graph
+from tilewright.capture.early_rules import early_rules
 from tilewright.capture.layouts import memory_order
 from tilewright.capture.lower import lower
 from tilewright.capture.sizes import SYMBOLIC, Sizes, expression
@@ -140,12 +141,13 @@ def _export(model: Model) -> tuple[ExportedProgram, Structure]:
     dynamic = tuple(dict.fromkeys(model.dims.get(name, ()), Dim.AUTO) for name in tensors)
     results: list[Structure] = []
     try:
-        exported = torch.export.export(
-            _Flat(model, results),
-            tuple(tensors.values()),
-            dynamic_shapes=(dynamic,) if model.dims else None,
-            strict=False,
-        )
+        with early_rules():  # torch's own rules fix the length of a recurrent layer's input
+            exported = torch.export.export(
+                _Flat(model, results),
+                tuple(tensors.values()),
+                dynamic_shapes=(dynamic,) if model.dims else None,
+                strict=False,
+            )
     except Exception as error:
         reason = _BRANCHES_ON_VALUES if "data-dependent" in str(error).lower() else first_line(error)
         raise ModelError(f"torch.export can't trace {model.name}{place_of(error)}: {reason}") from error

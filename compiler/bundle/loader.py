@@ -15,7 +15,7 @@ from tilewright.bundle.format.constants import decode_constant
 from tilewright.bundle.format.hardware import suits
 from tilewright.bundle.format.native import NativeEngine, why_unusable
 from tilewright.ir.index import Symbol
-from tilewright.ir.program import Call, Opaque, tensors_in
+from tilewright.ir.program import Call, Opaque, Program, tensors_in
 from tilewright.jit.target import named_targets
 from tilewright.passes.plan.plan import Plan
 from tilewright.passes.schedule.size_buckets import Key, SizeBuckets
@@ -101,10 +101,26 @@ class Placement:
         return next(x for x in self.graphs if x.entry["fixed"].items() <= sizes.items())
 
     def constant(self, entry: Any) -> Any:
+        if isinstance(entry, dict) and "body" in entry:
+            return self._body(entry)
         if not (isinstance(entry, dict) and "weight" in entry):
             return decode_constant(entry, self.device)
         flat = self.weight(entry["weight"]).view(-1).view(getattr(torch, entry["dtype"]))
         return flat.as_strided(entry["shape"], entry["strides"])
+
+    def _body(self, entry: Entry) -> Run:
+        """A branch or a loop's step, compiled from its IR."""
+        from tilewright.driver.compile import compile_program
+        from tilewright.driver.context import CompileContext
+        from tilewright.ir.parser import parse
+        from tilewright.options import Options
+
+        options = Options(**self.contents.manifest["options"] | {"tune": "predict"}).for_bodies
+        context = CompileContext(
+            self.engine or _running_engine(self.device, "cpu"), options, dict(entry["static"])
+        )
+        constants = list(map(self.constant, entry["constants"]))
+        return compile_program(cast(Program, parse(entry["body"])), context, constants, entry["loops"])
 
     def weight(self, name: str) -> torch.Tensor:
         """The memory that this placement's kernels read and write. On a CPU it is the bundle's own."""

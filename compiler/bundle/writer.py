@@ -6,7 +6,7 @@ import dataclasses
 import importlib.metadata
 import math
 import zlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -21,12 +21,14 @@ from tilewright.bundle.format.native import NativeWriter
 from tilewright.bundle.kv_cache import INPUTS
 from tilewright.bundle.loader import planning_engine
 from tilewright.bundle.symbols import program_with
+from tilewright.capture.captured import Body
 from tilewright.cpu.engine import CpuEngine
 from tilewright.driver.context import CompileContext
 from tilewright.driver.optimise import optimise_program
 from tilewright.driver.planning import plan_kernels, plan_range
 from tilewright.ir.expr import Tensor
 from tilewright.ir.index import hint
+from tilewright.ir.printer import to_text
 from tilewright.ir.program import Call, Opaque, values_in
 from tilewright.options import Options
 from tilewright.passes.kernel.graph import KernelGraph
@@ -119,6 +121,8 @@ class BundleWriter:
         return graph, constants
 
     def _constant(self, name: str, value: Any, declared: Any) -> Any:
+        if isinstance(value, Body):
+            return self._body(name, value, value.static_in(self.traced.program, self.traced.static_inputs))
         if not isinstance(value, torch.Tensor):
             return encode_constant(value)
         tensor = _laid_out(value, declared).detach()
@@ -130,6 +134,21 @@ class BundleWriter:
             "dtype": str(tensor.dtype).removeprefix("torch."),
             "shape": list(tensor.shape),
             "strides": list(tensor.stride()),
+        }
+
+    def _body(self, name: str, body: Body, static: Mapping[int, str]) -> Any:
+        declared = body.program.inputs[len(body.arguments) :]
+        constants = [
+            self._body(name, value, value.static_in(body.program, static))
+            if isinstance(value, Body)
+            else self._constant(f"{name}.{x.name}", value, x)
+            for value, x in zip(body.constants, declared, strict=True)
+        ]
+        return {
+            "body": to_text(body.program),
+            "loops": body.loops,
+            "static": list(static.items()),
+            "constants": constants,
         }
 
     def _keep(self, name: str, memory: torch.Tensor) -> str:

@@ -18,13 +18,13 @@ from torch._guards import TracingContext
 
 from tilewright.capture.alias_guard import unless_overlapping
 from tilewright.capture.attention import attention_as_plain_ops
+from tilewright.capture.captured import Captured
 from tilewright.capture.decompositions import decompositions
+from tilewright.capture.early_rules import early_rules
 from tilewright.capture.errors import ShapeMismatchError
-from tilewright.capture.lower import Captured, lower
+from tilewright.capture.lower import lower
 from tilewright.capture.origins import dotted_path
 from tilewright.capture.partition import partition
-from tilewright.capture.recurrent import traceable_lstms
-from tilewright.capture.resizing import separable_resizing
 from tilewright.capture.sizes import example
 
 _HAS_ADDRESS = re.compile(r"\d{9}")
@@ -100,11 +100,7 @@ def trace(
         keep_inference_input_mutations=True,
     )
     try:
-        with (
-            attention_as_plain_ops(module, library_attention),
-            traceable_lstms(module, training),
-            separable_resizing(),
-        ):
+        with attention_as_plain_ops(module, library_attention), early_rules():
             traced = backend(module, example_inputs)
     except ShapeMismatchError as error:
         log.info("a graph runs in eager, where it should raise: %s", error)

@@ -14,8 +14,8 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from tilewright.capture.aot import AtenGraph, Boxed, trace
 from tilewright.capture.attention import attention_as_plain_ops
 from tilewright.capture.decompositions import decompositions
+from tilewright.capture.early_rules import early_rules
 from tilewright.capture.errors import ShapeMismatchError
-from tilewright.capture.resizing import separable_resizing
 
 
 def aten_graph(module: fx.GraphModule, inputs: Sequence[Any]) -> fx.GraphModule:
@@ -23,7 +23,7 @@ def aten_graph(module: fx.GraphModule, inputs: Sequence[Any]) -> fx.GraphModule:
     if _is_functional(module):
         with (
             attention_as_plain_ops(module),
-            separable_resizing(),
+            early_rules(),
             enable_python_dispatcher(),
             fx.traceback.preserve_node_meta(),
         ):

@@ -6,12 +6,15 @@ import contextlib
 import functools
 import math
 import types
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, fx
+from torch._dynamo._trace_wrapped_higher_order_op import TransformGetItemToIndex
+from torch._higher_order_ops.flex_attention import flex_attention
+from torch.nn.attention.flex_attention import _vmap_for_bhqkv
 
 from tilewright.capture.composites import widened
 from tilewright.capture.layouts import copy_in_order, memory_order
@@ -70,11 +73,44 @@ def plain_attention(
     return result if list(order) == sorted(order) else copy_in_order(result, order)
 
 
+def plain_flex_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    score_mod: Callable[..., Tensor],
+    block_mask: Sequence[Any],
+    scale: float,
+    _kernel_options: Any,
+    score_operands: Sequence[Any] = (),
+    mask_operands: Sequence[Any] = (),
+) -> tuple[Tensor, Tensor, Tensor]:
+    """`flex_attention`'s result, and each row's logsumexp and maximum in bits. As in eager, it reads no block list."""
+    order = memory_order(query)
+    query, key, value = (x.to(_autocast_dtype(x)) for x in (query, key, value))
+    with torch.autocast(query.device.type, enabled=False):
+        scores = _scores(query, _shared_heads(key, query), None, False, scale)
+        positions = [torch.arange(size, device=query.device) for size in scores.shape]
+        with TransformGetItemToIndex():
+            modify = _vmap_for_bhqkv(score_mod, (0,), (None,) * len(score_operands))
+            is_seen = _vmap_for_bhqkv(block_mask[-1], (), (None,) * len(mask_operands))
+            modified = modify(scores, *positions, *score_operands).to(scores.dtype)
+            scores = torch.where(is_seen(*positions, *mask_operands), modified, -math.inf)
+        result = (aten._safe_softmax(scores, -1) @ widened(_shared_heads(value, query))).to(query.dtype)
+    return copy_in_order(result, order), scores.logsumexp(-1) / math.log(2), scores.amax(-1) / math.log(2)
+
+
+def zeros_and_scatter(shape: Sequence[int], indices: Sequence[Tensor], values: Tensor) -> Tensor:
+    """The gradient of a tensor that a `score_mod` indexes."""
+    return values.new_zeros(shape).index_put(tuple(indices), values, accumulate=True)
+
+
+def _autocast_dtype(x: Tensor) -> torch.dtype:
+    is_cast = torch.is_autocast_enabled(x.device.type) and x.dtype is not torch.float64
+    return torch.get_autocast_dtype(x.device.type) if is_cast else x.dtype
+
+
 def _inner_attention(query: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    device = query.device.type
-    is_cast = torch.is_autocast_enabled(device) and query.dtype is not torch.float64
-    dtype = torch.get_autocast_dtype(device) if is_cast else query.dtype
-    return plain_attention(query, *args, **kwargs, dtype=dtype, order=range(query.dim()))
+    return plain_attention(query, *args, **kwargs, dtype=_autocast_dtype(query), order=range(query.dim()))
 
 
 def _plain_multi_head_forward(*args: Any, **kwargs: Any) -> Any:
@@ -83,6 +119,12 @@ def _plain_multi_head_forward(*args: Any, **kwargs: Any) -> Any:
     names = {**stock.__globals__, "scaled_dot_product_attention": _inner_attention}
     names[stock.__name__] = types.FunctionType(stock.__code__, names, argdefs=stock.__defaults__)
     return names[stock.__name__](*args, **kwargs)
+
+
+_PLAIN_FORMS: dict[Any, Any] = {
+    F.multi_head_attention_forward: _plain_multi_head_forward,
+    flex_attention: plain_flex_attention,
+}
 
 
 @contextlib.contextmanager
@@ -97,8 +139,8 @@ def attention_as_plain_ops(module: fx.GraphModule, left: Collection[str] = ()) -
             nodes = [node for node in part.graph.nodes if _is_attention(node, left)]
             rewritten.append((part, [(node, node.target, node.kwargs) for node in nodes]))
             for node in nodes:
-                if node.target is F.multi_head_attention_forward:
-                    node.target = _plain_multi_head_forward
+                if node.target in _PLAIN_FORMS:
+                    node.target = _PLAIN_FORMS[node.target]
                     continue
                 result = node.meta["example_value"]
                 node.target = plain_attention
@@ -116,6 +158,8 @@ def attention_as_plain_ops(module: fx.GraphModule, left: Collection[str] = ()) -
 
 
 def _is_attention(node: fx.Node, left: Collection[str]) -> bool:
+    if node.target is flex_attention:
+        return True  # its other form, torch's own, would store every score
     if node.target not in (F.scaled_dot_product_attention, F.multi_head_attention_forward):
         return False
     # A subclass, such as a nested or a distributed tensor, has its own idea of attention.

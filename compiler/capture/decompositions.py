@@ -13,7 +13,7 @@ from torch._decomp import decomposition_table
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 from torch.utils._pytree import tree_leaves
 
-from tilewright.capture.attention import encoder_layer, fused_forward, multi_head_attention
+from tilewright.capture.attention import encoder_layer, fused_forward, multi_head_attention, zeros_and_scatter
 from tilewright.capture.composites import COMPOSITES
 from tilewright.capture.errors import ShapeMismatchError
 from tilewright.capture.layouts import copy_in_order, example_results, memory_order, same_strides
@@ -76,6 +76,14 @@ _FUSED_ATTENTION = """
 
 _VIEW_SCATTERS = "slice_scatter.default select_scatter.default diagonal_scatter.default"
 
+# The views that torch replaces by copies in the body of a loop, and has no decompositions for.
+_VIEWS = {
+    "detach_copy.default": aten.detach.default,
+    "select_copy.int": aten.select.int,
+    "slice_copy.Tensor": aten.slice.Tensor,
+    "split_copy.Tensor": aten.split.Tensor,
+}
+
 _FOREACH = """
     abs acos add addcdiv addcmul asin atan ceil clamp_max clamp_min clone copy cos cosh div erf erfc exp expm1
     floor frac lerp lgamma log log10 log1p log2 max maximum minimum mul neg norm pow reciprocal round rsqrt
@@ -100,6 +108,8 @@ def decompositions(training: bool) -> dict[Any, Rule]:
     rules |= {op: partial(_on_floats, known[op]) for op in overloads(_BORROWED_FOR_FLOATS) if op in known}
     rules |= {op: partial(_on_wide_floats, known[op]) for op in overloads("logspace") if op in known}
     rules |= {op: rule for names, rule in COMPOSITES.items() for op in overloads(names)}
+    rules |= {op: view for name, view in _VIEWS.items() for op in overloads(name)}
+    rules |= dict.fromkeys(overloads("flex_lib::zeros_and_scatter"), zeros_and_scatter)
     if not training:
         rules |= {op: partial(fused_forward, op) for op in overloads(_FUSED_ATTENTION)}
         rules[aten._native_multi_head_attention.default] = multi_head_attention

@@ -29,7 +29,7 @@ from tilewright.capture.aot import (
     place_of,
     trace,
 )
-from tilewright.capture.lower import Captured
+from tilewright.capture.captured import Captured
 from tilewright.ir.program import Call
 from tilewright.support.cache import Cache
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import operator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -13,16 +13,20 @@ from torch._higher_order_ops.auto_functionalize import auto_functionalized_v2, a
 from torch._prims.rng_prims import run_and_save_rng_state, run_with_rng_state
 from torch.utils._pytree import tree_leaves
 
+from tilewright.capture import control_flow
 from tilewright.capture.builder import Builder
+from tilewright.capture.captured import Captured
 from tilewright.capture.errors import DeclinedError, UnsupportedOpError, require
-from tilewright.capture.ops import LOWERINGS
+from tilewright.capture.loops import call_of_loop
+from tilewright.capture.ops import lowering_of
 from tilewright.capture.ops.table import named_arguments
 from tilewright.capture.origins import op_name, origin_of
+from tilewright.capture.recurrences import as_recurrence
 from tilewright.capture.sizes import SYMBOLIC, expression
 from tilewright.capture.values import DTYPES, Layout, Value
 from tilewright.ir.expr import Tensor, dense_tensor
 from tilewright.ir.index import Index, Symbol
-from tilewright.ir.program import OVERWRITES, Argument, Call, Definition, Opaque, Program
+from tilewright.ir.program import OVERWRITES, Argument, Call, Definition, Opaque, Origin, Program
 from tilewright.passes.analysis.work import is_pointwise
 from tilewright.passes.graph.aten_ops import usable_calls
 from tilewright.passes.graph.dead_steps import live_steps
@@ -36,19 +40,9 @@ _REPLAYS_OF_RANDOM_OPS = (run_and_save_rng_state, run_with_rng_state)  # from ac
 _PLACE: Any = object()  # stands for a node in a container
 
 
-@dataclass(frozen=True)
-class Captured:
-    """A program, with its constants and its device."""
-
-    program: Program
-    constants: tuple[Any, ...]  # the program's last inputs, after the graph's own arguments
-    device: torch.device
-
-
 def lower(graph_module: fx.GraphModule, *, strict: bool) -> Captured:
     """Translates an ATen graph into a program."""
-    _describe_replays(graph_module.graph)
-    return _GraphLowering(graph_module, strict).run()
+    return _GraphLowering(graph_module, strict, _device_of(graph_module.graph)).run()
 
 
 def _describe_replays(graph: fx.Graph) -> None:
@@ -90,10 +84,11 @@ def _used_results(node: fx.Node, examples: Any) -> list[Any]:
 
 
 class _GraphLowering:
-    def __init__(self, module: fx.GraphModule, strict: bool) -> None:
+    def __init__(self, module: fx.GraphModule, strict: bool, device: torch.device) -> None:
+        _describe_replays(module.graph)
         self.module = module
         self.strict = strict
-        self.builder = Builder(_device_of(module.graph))
+        self.builder = Builder(device)
         # A node stands for a Value, an Opaque, an index, a literal, or a tuple of those.
         self.values: dict[fx.Node, Any] = {}
         self.inputs: list[Tensor | Opaque | Symbol] = []
@@ -105,7 +100,8 @@ class _GraphLowering:
         self.reported: set[str] = set()
         self.alternatives: list[Call] = []
 
-    def run(self) -> Captured:
+    def run(self, carried: int | None = None) -> Captured:
+        """For a body, `carried` is the number of its first results that become its first inputs."""
         graph = self.module.graph
         self.take_inputs(graph.find_nodes(op="placeholder"))
         for node in graph.nodes:
@@ -115,7 +111,12 @@ class _GraphLowering:
                 self.values[node] = self.operation(node)
             elif node.op not in ("placeholder", "output"):
                 raise ValueError(f"{node.format_node()} is not part of an ATen graph")
-        outputs = tuple(map(self.argument, tree_leaves(graph.output_node().args[0])))
+        results = tree_leaves(graph.output_node().args[0])
+        if carried is not None:
+            self.builder.node, self.builder.origin = graph.output_node(), Origin("output")
+            results = [self.values[x] if isinstance(x, fx.Node) else x for x in results]
+            results = control_flow.own_results(self.builder, results, self.inputs, carried)
+        outputs = tuple(map(self.argument, results))
         # This drops, for one, the second result of most poolings.
         steps, used = live_steps(self.builder.steps, (outputs, tuple(self.updates.values())), self.on_demand)
         constants = {key: item for key, item in self.constants.items() if key in used}
@@ -192,6 +193,8 @@ class _GraphLowering:
             return self.call(node)  # no work that a kernel could do
         mark = len(builder.steps)
         try:
+            if op in control_flow.FORMS:
+                return self.control_flow(node, control_flow.FORMS[op])
             return self.update(node) if node.target is aten.copy_.default else self.define(node)
         except DeclinedError as reason:
             del builder.steps[mark:]
@@ -213,7 +216,7 @@ class _GraphLowering:
         return result
 
     def define(self, node: fx.Node) -> Any:
-        lowering = LOWERINGS.get(node.target)
+        lowering = lowering_of(node.target)
         if lowering is None or "val" not in node.meta:
             raise DeclinedError("it has no lowering")
         example = node.meta["val"]
@@ -226,6 +229,23 @@ class _GraphLowering:
         result = tuple(result) if isinstance(result, list) else result
         self.note_alternative(node, result, self.builder.steps[mark:])
         return result
+
+    def control_flow(self, node: fx.Node, form: control_flow.Form) -> Any:
+        """A branch or a loop: a recurrence in kernels where it can be one, and else a call on its lowered bodies."""
+        builder, examples = self.builder, node.meta.get("val")
+        require(not node.kwargs and isinstance(examples, list | tuple), "a body that writes to its operands")
+        given = form.operands(fx.map_arg(node.args, self.values.__getitem__))
+        modules = (operator.attrgetter(str(x.target))(self.module) for x in form.operands(node.args).bodies)
+        bodies = [
+            _GraphLowering(module, self.strict, builder.device).run(carried)
+            for module, carried in zip(modules, form.carried_by_each(given), strict=True)
+        ]
+        if found := as_recurrence(builder, form, bodies[0], given):
+            return tuple(map(builder.copy, map(self.layout, examples or ()), found))
+        run, args = (call_of_loop if given.sliced else control_flow.call_of)(builder, form, bodies, given)
+        return self.call(
+            node, Call(self.constant(run), tuple(map(self.argument, args)), (), (), (builder.origin,))
+        )
 
     def note_alternative(self, node: fx.Node, result: Any, steps: list[Definition | Call]) -> None:
         """Keeps the call of an ATen op that is more than pointwise, if it takes only tensors and numbers."""
@@ -289,12 +309,13 @@ class _GraphLowering:
         kwargs = tuple((key, passed(item)) for key, item in node.kwargs.items())
         return Call(path, args, kwargs, result, (self.builder.origin,))
 
-    def call(self, node: fx.Node) -> Any:
+    def call(self, node: fx.Node, instead: Call | None = None) -> Any:
         target, example = node.target, node.meta.get("val")
         unpacked = isinstance(example, list | tuple) and len(example) > 0
         examples: Any = _used_results(node, example) if unpacked else (example,)
         entries, values = zip(*(self.receive(self.builder.name(node.name), x) for x in examples), strict=True)
-        self.builder.steps.append(self.call_of(node, entries if unpacked else entries[0]))
+        result = entries if unpacked else entries[0]
+        self.builder.steps.append(replace(instead, result=result) if instead else self.call_of(node, result))
         if getattr(target, "is_view", False) or target is aten._unsafe_view.default:
             values = tuple(self.snapshot(value) if isinstance(value, Value) else value for value in values)
         return values if unpacked else values[0]

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import DispatchKey
 from torch._decomp.decompositions import upsample_compute_output_size
 from torch._prims_common import suggest_memory_format
 from torch.fx.experimental.symbolic_shapes import statically_known_true
@@ -68,9 +66,9 @@ _RESIZES: dict[str, tuple[Resize, int]] = {
 }
 
 
-def _interpolate(op: Any, stock: Any, resize: Resize, least_channels: int, x: Tensor, *args: Any) -> Tensor:
+def _interpolate(op: Any, resize: Resize, least_channels: int, x: Tensor, *args: Any) -> Tensor:
     if not x.is_floating_point() or statically_known_true(x.numel() == 0):
-        return stock(x, *args)
+        return NotImplemented
     given = named_arguments(op, (x, *args), {})
     factors: Sequence[Any] = given["scale_factors"] or [None] * (x.dim() - 2)
     sizes = upsample_compute_output_size(x.shape, given["output_size"], given["scale_factors"])
@@ -85,19 +83,4 @@ def _interpolate(op: Any, stock: Any, resize: Resize, least_channels: int, x: Te
     )
 
 
-@contextlib.contextmanager
-def separable_resizing() -> Iterator[None]:
-    """The context to trace in. torch's rules run before autograd, so no table of decompositions can replace them."""
-    ops = {op: (op.py_kernels, row) for names, row in _RESIZES.items() for op in overloads(names)}
-    try:
-        for op, (kernels, row) in ops.items():
-            rule = partial(_interpolate, op, kernels[DispatchKey.Autograd], *row)
-            op.py_kernels = kernels | dict.fromkeys(
-                (DispatchKey.Autograd, DispatchKey.CompositeImplicitAutograd), rule
-            )
-            op._dispatch_cache.clear()
-        yield
-    finally:
-        for op, (kernels, _) in ops.items():
-            op.py_kernels = kernels
-            op._dispatch_cache.clear()
+RULES = {op: partial(_interpolate, op, *row) for names, row in _RESIZES.items() for op in overloads(names)}

@@ -82,6 +82,9 @@ class Sizes:
     def __init__(self) -> None:
         self._indices: dict[sympy.Expr, Idx] = {}
 
+    def knows(self, symbol: Symbol) -> bool:
+        return symbol in self._indices.values()
+
     def bind(self, size: Any) -> None:
         """Note that the runtime can read `size` off an input, if it is a bare symbol with a hint."""
         if not isinstance(size, torch.SymInt) or depends_on_data(size):

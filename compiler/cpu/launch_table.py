@@ -25,7 +25,8 @@ from tilewright.runtime.sizes import size_function
 from tilewright.support.cores import most_threads
 
 # Positions in a job's pointers. A size is added to the first, which is 0.
-NOTHING, ARENA, FIRST_EXTERNAL = 0, 1, 2
+NOTHING, ARENA, FIRST_STEP, FIRST_EXTERNAL = range(4)
+STEPS_PER_CALL = 64  # of a loop
 STATUS = 9
 WORD = 8
 
@@ -34,6 +35,7 @@ class _Tables(NamedTuple):
     words: array[int]  # the launches come first
     arena_bytes: int
     most_tasks: int
+    row: int  # the length of a row of counters
 
 
 class LaunchTable:
@@ -50,23 +52,38 @@ class LaunchTable:
         address_of: Callable[[TileProgram], int],
         team: Team,
     ) -> None:
-        self._team, self._most_threads = team, most_threads()
+        self._team, self._most_threads, self._symbols = team, most_threads(), symbols
         self._launches = tuple(launches)
         self._parts = [part for launch in launches for part in launch.parts]
         self._functions = [address_of(part.program) for part in self._parts]
         self._external = {name: FIRST_EXTERNAL + number for number, name in enumerate(external)}
         self._slots, slot_sizes = assign_slots(launches, set(external))
         self._scratch_bytes = max(scratch_offsets(part.program)[-1] for part in self._parts)
-        self._row = aligned(WORD * len(launches)) // WORD
         per_part = [index for part in self._parts for index in (_tasks(part), *part.sizes)]
         self._slot_count = len(slot_sizes)
         self._evaluate = size_function([*slot_sizes, *per_part], symbols)
         self._tables = lru_cache(maxsize=64)(self._make_tables)
 
     def __call__(self, tensors: Sequence[torch.Tensor], sizes: tuple[int, ...], *pinned: Pinned) -> None:
-        words, arena_bytes, most_tasks = self._tables(sizes)
+        self._run(self._tables(sizes), 0, 1, tensors, pinned)
+
+    def loop(self, tensors: Sequence[torch.Tensor], sizes: tuple[int, ...], *pinned: Pinned) -> None:
+        """Runs the launches once for each value of the first symbol that is less than the one given."""
+        tables = self._tables((0, *sizes[1:]), self._symbols[0])
+        for first in range(0, sizes[0], STEPS_PER_CALL):
+            self._run(tables, first, min(sizes[0] - first, STEPS_PER_CALL), tensors, pinned)
+
+    def _run(
+        self,
+        tables: _Tables,
+        first: int,
+        steps: int,
+        tensors: Sequence[torch.Tensor],
+        pinned: Sequence[Pinned],
+    ) -> None:
+        words, arena_bytes, most_tasks, row = tables
         threads = team_size(self._most_threads) if most_tasks > 1 else 1
-        counter_bytes = WORD * self._row * (threads + 1)
+        counter_bytes = WORD * row * (threads + 1)
         memory = arena.acquire(arena_bytes + counter_bytes + self._scratch_bytes * threads)
         start = memory.data_ptr()
         counters = start + arena_bytes
@@ -74,9 +91,9 @@ class LaunchTable:
         job = array(
             "q",
             (
-                *(words.buffer_info()[0], len(self._launches), counters, self._row),
+                *(words.buffer_info()[0], steps * len(self._launches), counters, row),
                 *(counters + counter_bytes, self._scratch_bytes, *self._team.openmp, 0),
-                *(0, start, *map(torch.Tensor.data_ptr, tensors)),
+                *(0, start, first, *map(torch.Tensor.data_ptr, tensors)),
             ),
         )
         for group in pinned:
@@ -86,17 +103,21 @@ class LaunchTable:
         if job[STATUS]:
             raise error_for(job[STATUS])
 
-    def _make_tables(self, sizes: tuple[int, ...]) -> _Tables:
+    def _make_tables(self, sizes: tuple[int, ...], counter: Symbol | None = None) -> _Tables:
         """Three tables in one array: the driver's `%Launch` records, its `%Part` records, and their arguments."""
-        values, functions = iter(self._evaluate(*sizes)), iter(self._functions)
-        slot_bytes = (aligned(max(size, 0)) for size in itertools.islice(values, self._slot_count))
-        starts = list(itertools.accumulate(slot_bytes, initial=0))
+        steps, known = STEPS_PER_CALL if counter else 1, self._evaluate(*sizes)
+        values, functions = itertools.cycle(known[self._slot_count :]), itertools.cycle(self._functions)
+        starts = list(
+            itertools.accumulate((aligned(max(n, 0)) for n in known[: self._slot_count]), initial=0)
+        )
         argument_count = sum(len(part.operands) + len(part.sizes) for part in self._parts)
-        words = array("q", [0]) * (2 * len(self._launches) + 4 * len(self._parts) + 2 * argument_count)
-        parts_at = words.buffer_info()[0] + WORD * 2 * len(self._launches)
-        arguments_at = parts_at + WORD * 4 * len(self._parts)
+        words = (
+            array("q", [0]) * steps * (2 * len(self._launches) + 4 * len(self._parts) + 2 * argument_count)
+        )
+        parts_at = words.buffer_info()[0] + WORD * steps * 2 * len(self._launches)
+        arguments_at = parts_at + WORD * steps * 4 * len(self._parts)
         launches, parts, arguments = array("q"), array("q"), array("q")
-        for launch in self._launches:
+        for step, launch in itertools.product(range(steps), self._launches):
             first_part, total = parts_at + WORD * len(parts), 0
             for part in launch.parts:
                 first, total = total, total + next(values)
@@ -107,11 +128,11 @@ class LaunchTable:
                         arguments.extend((ARENA, starts[self._slots[name]] + skipped))
                     else:
                         arguments.extend((self._external[name], skipped))
-                for _ in part.sizes:
-                    arguments.extend((NOTHING, next(values)))
+                for size, value in zip(part.sizes, values, strict=False):
+                    arguments.extend((FIRST_STEP, step) if size is counter else (NOTHING, value))
             launches.extend((first_part, total))
         memoryview(words)[:] = launches + parts + arguments  # in place, since they hold its addresses
-        return _Tables(words, starts[-1], max(launches[1::2]))
+        return _Tables(words, starts[-1], max(launches[1::2]), aligned(WORD * len(launches) // 2) // WORD)
 
 
 def _tasks(part: Part) -> Idx:

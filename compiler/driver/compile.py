@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
+from tilewright.capture.captured import Body
 from tilewright.driver.context import CompileContext
 from tilewright.driver.optimise import optimise_program
 from tilewright.driver.planning import plan_kernels, plan_range
@@ -28,15 +30,23 @@ def plan_program(program: Program, context: CompileContext) -> tuple[KernelGraph
     return graph, plan
 
 
-def compile_program(program: Program, context: CompileContext, constants: Sequence[Any] = ()) -> Run:
-    """A function that runs the program. Each further range of symbolic sizes is planned at its first call."""
+def compile_program(
+    program: Program, context: CompileContext, constants: Sequence[Any] = (), loops: bool = False
+) -> Run:
+    """A function that runs the program. Each further range of symbolic sizes is planned at its first call.
+
+    With `loops`, it runs once for each value of its first input that is less than the one given.
+    """
     graph, first = plan_program(program, context)
+    constants = [_compiled(x, program, context) if isinstance(x, Body) else x for x in constants]
     owns_inputs = context.sample is not None and context.sample.phase == "backward"
     # The function keeps what it needs for further ranges, which must not include the sample's tensors.
     context = CompileContext(context.engine, context.options)
 
     def load(plan: Plan) -> Run:
-        return context.engine.load_plan(plan, constants, owns_inputs, context.options.cuda_graphs)
+        return context.engine.load_plan(
+            replace(plan, loops=loops), constants, owns_inputs, context.options.cuda_graphs
+        )
 
     def build(key: Key) -> Run | None:
         try:
@@ -48,3 +58,9 @@ def compile_program(program: Program, context: CompileContext, constants: Sequen
             return None
 
     return by_range(ranges_of(graph), load(first), build)
+
+
+def _compiled(body: Body, outer: Program, context: CompileContext) -> Run:
+    static = body.static_in(outer, context.static_inputs)
+    own = replace(context, options=context.options.for_bodies, static_inputs=static, sample=None)
+    return compile_program(body.program, own, body.constants, body.loops)

@@ -166,7 +166,7 @@ class _HostWriter(Writer):
         self.variables[name] = _claim_identifier(name, self.identifiers)
         return self.variables[name]
 
-    def _launch(self, launches: list[Launch], position: int, later: set[str]) -> None:
+    def _launch(self, launches: list[Launch], position: int, later: set[str], loops: bool) -> None:
         (launch,) = launches
         arguments = []
         for operand in (operand for part in launch.parts for operand in part.operands):

@@ -140,15 +140,23 @@ class Writer:
             self.lines.append(f"prepared = {self._global(preparation)}({sources})")
             self._pin("prepared", preparation.results)
         last_use |= {name: len(steps) for names in self.pinned.values() for name in names}
+        if plan.loops:
+            last_use |= dict.fromkeys(self.variables, len(steps))
+        loops_natively = plan.loops and self.joins and len(steps) == 1 and isinstance(steps[0], list)
+        start = len(self.lines)
         for position, (step, names) in enumerate(zip(steps, touched, strict=True)):
             if isinstance(step, Call):
                 self._call(step, position)
             else:
-                self._launch(step, position, later={name for name in names if last_use[name] > position})
+                later = {name for name in names if last_use[name] > position}
+                self._launch(step, position, later, loops_natively)
             finished = [name for name in names if last_use[name] == position and name in self.variables]
             unused = [self.variables.pop(name) for name in finished]
             if unused and position + 1 < len(steps):
                 self.lines.append(f"del {', '.join(unused)}")
+        if plan.loops and not loops_natively:
+            body = [f"sizes = {self._tuple(self.symbols.values())}", *self.lines[start:]]
+            self.lines[start:] = ["for s0 in range(s0):", *(f"    {line}" for line in body)]
         self.lines.append(f"return {self._argument(plan.outputs)}")
         return "\n    ".join(["def run(inputs):", *self.lines])
 
@@ -209,7 +217,7 @@ class Writer:
         mark = [f"{self._global(self.watch)}({position})"] if self.watch else []
         self.lines += [*mark, line, *mark]
 
-    def _launch(self, launches: list[Launch], position: int, later: set[str]) -> None:
+    def _launch(self, launches: list[Launch], position: int, later: set[str], loops: bool) -> None:
         external = []
         for name, memory in _buffers(launches).items():
             if name not in self.variables and (name in later or not self.engine.joins_launches):
@@ -222,7 +230,7 @@ class Writer:
         external = [name for name in external if name not in pinned]
         runner = self._global(self.load(launches, [*external, *pinned], list(self.symbols)))
         arguments = [self._tuple(self.variables[name] for name in external), "sizes", *whole]
-        self._watched(f"{runner}({', '.join(arguments)})", position)
+        self._watched(f"{runner}{'.loop' * loops}({', '.join(arguments)})", position)
 
     def _call(self, call: Call, position: int) -> None:
         if isinstance(call.target, str):

@@ -7,9 +7,10 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
-from tilewright.ir.expr import Indirect, Reduce
+from tilewright.ir.expr import Indirect, Reduce, Scan
 from tilewright.ir.index import Axis, Idx, extreme, hint, nonnegative, product, terms, total
 from tilewright.ir.node import contains, free_axes, walk
+from tilewright.ir.ops import RECURRENCE
 from tilewright.ir.program import Definition, Kernel
 from tilewright.passes.analysis.access import by_stride, scanned_axes
 from tilewright.passes.analysis.contraction import Contraction, contraction_of
@@ -73,6 +74,7 @@ class LoopNest:
     inner: frozenset[Axis]  # a task runs through these itself, because a reduction is shared along them
     write_conflicts: frozenset[Axis]  # different positions along these may write to the same element
     scanned: frozenset[Axis]
+    recurrent: frozenset[Axis]  # those scanned axes that only go a position at a time
     ordered: tuple[tuple[Axis, ...], ...]  # the axes of each serial sum
 
     @property
@@ -97,6 +99,7 @@ def loop_nest_of(kernel: Kernel) -> LoopNest:
         inner=frozenset(axis for axis in axes for group in groups if axis not in free_axes(*group)),
         write_conflicts=conflicting_axes(kernel.definitions[0], kernel.offset),
         scanned=scanned_axes(kernel.nodes),
+        recurrent=scanned_axes(x for x in kernel.nodes if isinstance(x, Scan) and x.kind == RECURRENCE),
         ordered=tuple(dict.fromkeys(r.axes for r in reductions if r.kind == "serial")),
     )
 

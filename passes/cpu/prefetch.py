@@ -5,11 +5,10 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterable, Mapping, Sequence
 
-from tilewright.ir.expr import Load
+from tilewright.ir.expr import Indirect, Load
 from tilewright.ir.index import Axis, Idx, maximum, minimum
-from tilewright.ir.node import substitute
-from tilewright.ir.tile import Lane, Prefetch
-from tilewright.passes.analysis.work import loads_in
+from tilewright.ir.node import free_axes, substitute, walk
+from tilewright.ir.tile import Lane, Prefetch, variables_in
 from tilewright.passes.cpu.loop_peeling import LoopPiece
 from tilewright.passes.cpu.vector_axis import is_contiguous, size_of
 from tilewright.passes.target.machine import CACHE_LINE
@@ -36,8 +35,12 @@ def prefetches(
         following[streamed] += here[sharing] * span // size_of(sharing)
         share = -(-placed[sharing].span * span // size_of(sharing))
     found = []
-    for x in (x for x in loads if len(loads_in(x)) == 1):
+    for x in loads:
         (index,), line = x.indices, CACHE_LINE // x.dtype.size
+        # An index from memory keeps its present value, since reading the next one might be out of bounds.
+        picks = {pick: substitute(pick, here) for pick in walk(index) if isinstance(pick, Indirect)}
+        if streamed in free_axes(*picks) or any(var.lanes for var in variables_in(index)):
+            continue
         if is_contiguous(index, streamed, 4):
             turn: Idx = 0
         elif not steps and is_contiguous(index, depth, 4):
@@ -47,7 +50,7 @@ def prefetches(
             continue
         for column, *position in itertools.product(range(0, share, line), *(range(s.width) for s in steps)):
             at = {streamed: following[streamed] + column + turn, **dict(zip(steps, position, strict=True))}
-            found.append(Prefetch(x.tensor, substitute(index, here | following | at)))
+            found.append(Prefetch(x.tensor, substitute(index, here | following | at | picks)))
     return list(dict.fromkeys(found))
 
 

@@ -45,7 +45,7 @@ class _Limits:
 
     def _sizes(self, axis: Axis) -> tuple[int, ...]:
         most = bounds(axis.extent)[1]
-        if axis in self.loop_nest.write_conflicts or most <= 1:
+        if axis in self.loop_nest.write_conflicts | self.loop_nest.recurrent or most <= 1:
             return (1,)
         sizes = {size for size in BLOCKS if size < most}
         if isinstance(axis.extent, int):

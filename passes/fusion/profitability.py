@@ -150,9 +150,7 @@ class Policy:
                 return "a contraction would compute it again for each block"
         if known.reduces:
             if _entangles(definition, load):
-                return (
-                    "its user steps through its rows and its columns together, so no operand would be reused"
-                )
+                return "its user ties its rows to another of its axes, so an operand would not be reused"
             # The kernel's tasks could divide only the axes of this result among themselves.
             tasks = trip_count(load.free)
             if (
@@ -170,11 +168,14 @@ class Policy:
 
 
 def _entangles(definition: Definition, load: Load) -> bool:
-    """Whether an axis that a load divides moves along both the rows and the columns of a contraction."""
+    """Whether a load ties a contraction's rows to its columns by a division, or to its batch by a gather."""
     at = dict(zip(definition.indices, load.indices, strict=True))
     for found in filter(None, map(contraction_of, reductions_in(definition.value))):
-        rows, columns = (free_axes(*(at.get(axis) for axis in side)) for side in (found.rows, found.columns))
+        sides = (found.rows, found.columns, found.batch)
+        rows, columns, batch = (free_axes(*(at.get(axis) for axis in side)) for side in sides)
         if rows & columns and contains(Div | Mod, *load.indices):
+            return True
+        if rows & batch and contains(Indirect, *load.indices):
             return True
     return False
 

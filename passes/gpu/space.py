@@ -46,7 +46,7 @@ class _Limits:
 
     def _sizes(self, axis: Axis) -> tuple[int, ...]:
         least, most = 1, LONGEST_BLOCK
-        if axis in ordered_axes(self.kernel, self.machine):
+        if axis in ordered_axes(self.kernel, self.machine) | self.loop_nest.recurrent:
             most = 1
         elif axis in self.sides:
             ranges = [(LEAST_SIDE, LONGEST_SIDE), *(p.depths for p in self.products if p.depth is axis)]

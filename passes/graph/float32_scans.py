@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from tilewright.ir.dtypes import DType
 from tilewright.ir.expr import Apply, Scan, cast
+from tilewright.ir.ops import FOLDS
 from tilewright.ir.program import Definition, Program
 
 
@@ -17,6 +18,6 @@ def with_float32_scans(program: Program) -> Program:
 def _narrowed(step: Definition) -> Definition:
     if any(x.op.startswith("aten.cum") for x in step.origins):
         match step.value:
-            case Apply("cast", (Scan(kind, axis, value),)) if step.value.dtype is DType.f32:
+            case Apply("cast", (Scan(kind, axis, value),)) if step.value.dtype is DType.f32 and kind in FOLDS:
                 return replace(step, value=Scan(kind, axis, cast(value, DType.f32)))
     return step

@@ -7,7 +7,9 @@ from typing import Any
 from tilewright.ir.expr import (
     Apply,
     Expr,
+    Indirect,
     Load,
+    Previous,
     Reduce,
     Scan,
     Tensor,
@@ -19,7 +21,7 @@ from tilewright.ir.expr import (
     where,
 )
 from tilewright.ir.index import Axis, Idx, Symbol, by_name, ceil_div, contiguous_strides, offset, stride_of
-from tilewright.ir.node import Rewriter, contains, rewriter, top_down, walk
+from tilewright.ir.node import Rewriter, contains, rewriter, substitute, top_down, walk
 from tilewright.ir.program import Definition, Kernel, Program
 from tilewright.passes.alternatives import WAYS, Chooser
 from tilewright.passes.analysis.access import as_in_widest, by_stride
@@ -62,13 +64,21 @@ class Freezer:
 
         def frozen_part(node: Any, _: Rewriter) -> Any:
             if isinstance(node, Reduce) and node.kind != "expsum" and (found := contraction_of(node)):
-                term = operand(found.left, found) * operand(found.right, found)
-                return Reduce(node.kind, node.axes, (term,))
+                left, right = picked(found.left, found.right, found), picked(found.right, found.left, found)
+                return Reduce(node.kind, node.axes, (left * right,))
             if isinstance(node, Expr) and self._is_foldable(node) and not _is_plain(node):
                 return self._store(node, _in_order(node, order), None, kernel)
             return node if isinstance(node, Tensor) else None
 
-        def operand(value: Expr, found: Contraction) -> Expr:
+        def picked(value: Expr, other: Expr, found: Contraction) -> Expr:
+            """Where data picks one of several weights, such as an expert's, all of them are prepared."""
+            picks = (x for x in walk(value) if isinstance(x, Indirect) and not self._is_constant(x.value))
+            axes = {pick: Axis(f"pick{number}", pick.size) for number, pick in enumerate(picks)}
+            if not self._is_constant(all_of_them := substitute(value, axes)):
+                return cut(value)
+            return substitute(operand(all_of_them, other, found), {axis: cut(x) for x, axis in axes.items()})
+
+        def operand(value: Expr, other: Expr, found: Contraction) -> Expr:
             across = [axis for axis in order if axis in value.free and axis not in found.reduced]
             if not across or not self._is_constant(value) or trip_count(across[-1:]) < 4:
                 return cut(value)
@@ -77,8 +87,7 @@ class Freezer:
             if not self._is_foldable(value):
                 # A weight that its user has packed stays packed, but its words and its scales go into panels.
                 is_plain = not packs_panels or isinstance(value, Load) or across[-1] not in value.free
-                return cut(value) if is_plain else value.map(lambda part: operand(part, found))
-            other = found.right if value is found.left else found.left
+                return cut(value) if is_plain else value.map(lambda part: operand(part, other, found))
             reduced = as_in_widest((axis for axis in found.reduced if axis in value.free), loads_in(other))
             if not packs_panels:
                 # Tensor cores take a matrix in either order. A filter's channels go where the image has them.
@@ -106,7 +115,7 @@ class Freezer:
         loads = loads_in(value)
         if not loads or not all(self.is_static(x.tensor) for x in loads):
             return False
-        return not contains(Symbol | Reduce | Scan, value)
+        return not contains(Symbol | Reduce | Scan | Previous, value)
 
     def _is_foldable(self, value: Expr) -> bool:
         """Whether a value can be computed once and stored. Decoding that makes a weight much larger is not."""

@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from tilewright.ir.expr import Expr, Load, Tensor, axes_in, dense_tensor, load
-from tilewright.ir.index import Axis, hint, offset
+from tilewright.ir.index import Axis, by_name, hint, offset
 from tilewright.ir.node import rewriter
 from tilewright.ir.program import OVERWRITES, Call, Definition, Kernel, Origin, Program, leaves
 from tilewright.passes.analysis.access import are_apart, box_of
@@ -101,7 +101,7 @@ def _save_pieces(source: Tensor, base: Tensor, later: list[Kernel | Call]) -> li
                 continue
             if reductions_in(x) or any(part.tensor in unmade for part in loads_in(x)):
                 return []
-            axes = tuple(axis for axis in axes_in([*x.indices, x.guard]) if axis in x.free)
+            axes = tuple(axis for axis in axes_in([*x.indices, *by_name(x.guard.free)]) if axis in x.free)
             saved = dense_tensor(f"{base.name}.{len(pieces)}", x.dtype, [axis.extent for axis in axes])
             moved[x] = load(
                 pieces.setdefault(x, Definition(saved, axes, axes, x, origins=kernel.origins)).tensor, axes

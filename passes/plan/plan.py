@@ -87,6 +87,7 @@ class Plan:
     reasons: dict[str, str]  # why each buffer is in memory
     schedules: dict[Kernel, Schedule] = field(default_factory=dict)  # of each kernel
     decisions: tuple[Decision, ...] = ()
+    loops: bool = False  # the first input is a count, and the steps run once for each value of it from 0
 
     @property
     def launches(self) -> list[Launch]:

@@ -18,6 +18,7 @@ from tilewright.ir.expr import (
     Const,
     Expr,
     Load,
+    Previous,
     Reduce,
     Scan,
     Tensor,
@@ -40,7 +41,7 @@ from tilewright.ir.index import (
     offset,
 )
 from tilewright.ir.node import Node, free_axes, substitute, walk
-from tilewright.ir.ops import COMBINERS, FOLDS, identity
+from tilewright.ir.ops import COMBINERS, FOLDS, RECURRENCE, identity
 from tilewright.ir.program import Definition, Kernel
 from tilewright.ir.tile import (
     Assign,
@@ -202,7 +203,7 @@ class _Tiler:
             if isinstance(node, Reduce):
                 self._reduce(sibling_groups([node])[0], scope)
             elif isinstance(node, Scan):
-                scope.values[node] = self._scan(node, scope)
+                scope.values[node] = (self._recur if node.kind == RECURRENCE else self._scan)(node, scope)
             else:
                 value = node.map(lambda child: self._lower(child, scope))
                 holders = [scope.holder(child) for child in node.subnodes]
@@ -217,6 +218,13 @@ class _Tiler:
         var = Var(self._name(stem), value.dtype, lanes)
         scope.body.append(Assign(var, value))
         return var
+
+    def _recur(self, scan: Scan, scope: _Scope) -> Expr:
+        lanes = self._lanes(scan.free - {scan.axis}, scope)
+        state = self._assign("state", const(0, scan.dtype), lanes, scope.parent or scope)
+        scope.values[Previous(scan.axis, scan.dtype)] = state
+        scope.body.append(Assign(state, self._lower(scan.value, scope)))
+        return state
 
     def _scan(self, scan: Scan, scope: _Scope) -> Expr:
         value, op = self._lower(scan.value, scope), FOLDS[scan.kind]

@@ -3,6 +3,7 @@
 import torch
 
 from tilewright.capture.aot import trace
+from tilewright.capture.captured import Body
 from tilewright.ir.evaluator import run_program
 from tilewright.ir.program import Call, Definition
 from tilewright.ir.verifier import verify
@@ -18,11 +19,18 @@ class Evaluated:
         return trace(module, example_inputs, self.compile_graph).run
 
     def compile_graph(self, graph):
-        captured = graph.lower(self.strict)
+        self.static_inputs.append(graph.static_inputs)
+        return self.evaluated(graph.lower(self.strict))
+
+    def evaluated(self, captured):
         verify(captured.program)
         self.programs.append(captured.program)
-        self.static_inputs.append(graph.static_inputs)
-        return lambda args: run_program(captured.program, [*args, *captured.constants])
+        constants = [self.evaluated(x) if isinstance(x, Body) else x for x in captured.constants]
+        if getattr(captured, "loops", False):
+            return lambda args: [
+                run_program(captured.program, [n, *args[1:], *constants]) for n in range(args[0])
+            ]
+        return lambda args: run_program(captured.program, [*args, *constants])
 
     @property
     def definitions(self):

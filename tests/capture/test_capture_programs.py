@@ -5,7 +5,6 @@ import logging
 import pytest
 import torch
 from capture_harness import Evaluated, check
-from torch.nn.attention.flex_attention import flex_attention
 from torch.utils.checkpoint import checkpoint
 
 from tilewright.capture.errors import UnsupportedOpError
@@ -135,15 +134,7 @@ def test_control_flow():
         )
         return grown + steps
 
-    check(function, (torch.ones(3),), (-torch.ones(3),), strict=False)
-
-
-@pytest.mark.filterwarnings("ignore:flex_attention called without")
-def test_flex_attention():
-    def function(q):
-        return flex_attention(q * 2, q, q, lambda score, b, h, i, j: score + (i - j) / 8) + 1
-
-    check(function, (torch.randn(1, 2, 8, 16),), strict=False)
+    check(function, (torch.ones(3),), (-torch.ones(3),))
 
 
 def test_checkpointing():

@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from against_eager import assert_close, check, compiled, no_fallback, record_plans
+from support import relative_error
 from torch import nn
 
 import tilewright
@@ -57,12 +58,24 @@ def test_recurrent_inference(name):
     model, x = Recurrent(name).eval(), torch.randn(2, 3, 3)
     with torch.no_grad(), torch._dynamo.config.patch(allow_rnn=True):
         torch.testing.assert_close(compiled(model, fullgraph=True, freeze=True)(x), model(x))
-        if (
-            name != "projections" or torch.__version__ >= "2.13"
-        ):  # torch 2.11 exports a state of the wrong rank
-            torch.testing.assert_close(tilewright.compile(model, (x,))(x), model(x))
+        torch.testing.assert_close(tilewright.compile(model, (x,))(x), model(x))
 
 
-def test_an_lstm_with_gradients():
+@pytest.mark.parametrize("name", ["lstm", "gru"])
+def test_a_recurrent_layer_under_autocast(name):
+    model, x = Recurrent(name), torch.randn(2, 3, 3)
+    with torch._dynamo.config.patch(allow_rnn=True), torch.autocast("cpu"):
+        got = compiled(model, fullgraph=True)(x)[0]
+    for actual, expected in zip(*(outcome(model, y) for y in (got, model(x)[0])), strict=True):
+        assert relative_error(actual, expected) < 2 * torch.finfo(torch.bfloat16).eps
+
+
+def outcome(model, y):
+    return y, *torch.autograd.grad(y.sum(), [*model.parameters()])
+
+
+@pytest.mark.filterwarnings("ignore:LSTM with projections")
+@pytest.mark.parametrize("name", LAYERS)
+def test_recurrent_gradients(name):
     with torch._dynamo.config.patch(allow_rnn=True):
-        check(Recurrent("lstm"), (torch.randn(2, 2, 3),), fullgraph=True)
+        check(Recurrent(name), (torch.randn(2, 2, 3),), fullgraph=True)

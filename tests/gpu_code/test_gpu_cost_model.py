@@ -213,7 +213,7 @@ def test_timings_that_are_not_utf8_are_named_and_other_files_are_left_alone(tmp_
 def test_an_older_models_one_correction_applies_to_all_kernels():
     """It knows neither today's features nor the names of today's forests."""
     doubles_above_four_warps = Forest(
-        ("warps",), np.zeros((1, 1), int), np.full((1, 1), 8.0), np.log([[1.0, 2.0]]), np.array([[1.0, 8.0]])
+        ("warps",), np.zeros((1, 1), int), np.full((1, 1), 8.0), np.log([[1.0, 2.0]])
     )
     older, machine = {**gpu_model.shipped(), "ranking": doubles_above_four_warps}, gpu_machine("cuda:80")
     for kernel in (doubling(1 << 20), matmul_kernel(512, 512, 512, DType.f16, True)):

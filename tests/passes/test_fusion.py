@@ -1,3 +1,6 @@
+import math
+import operator
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -121,7 +124,10 @@ def test_convolutions_need_no_im2col_buffer(kind, shape, settings, options):
     assert relative_error(got, want) < 1e-6
     assert got.stride() == want.stride()
     padded_operand = 2 * max(x.numel(), model[0].weight.numel())
-    assert compiled.largest_written <= max(padded_operand, want.numel())
+    # The phases of a transposed convolution fill whole strides.
+    margins = model[0].stride if model[0].transposed else [0] * (want.dim() - 2)
+    padded_result = want.shape[:2].numel() * math.prod(map(operator.add, want.shape[2:], margins))
+    assert compiled.largest_written <= max(padded_operand, padded_result)
 
 
 @pytest.mark.parametrize("target", ["cpu", "interpreter"])

@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 
+from tilewright.runtime import control_flow
+
 _FUNCTIONS = {
     f"{prefix}.{name}": getattr(module, name)
     for prefix, module, names in (
@@ -15,6 +17,7 @@ _FUNCTIONS = {
         ("operator", operator, "eq ne lt le gt ge and_ or_ xor not_"),
         ("math", math, "ceil floor trunc sqrt"),
         ("torch", torch, "sym_not sym_min sym_max sym_int sym_float sym_ite sym_sum sym_sqrt _sym_sqrt"),
+        ("control_flow", control_flow, "cond while_loop while_loop_stacked scan"),
     )
     for name in names.split()
 }
@@ -37,8 +40,8 @@ def encode_constant(value: Any) -> Any:
             return {"function": name}
     name = getattr(value, "__name__", type(value).__name__)
     raise ValueError(
-        f"the graph uses the Python object {name}, which a bundle can't hold. Control flow such as torch.cond"
-        ' needs torch.compile(model, backend="tilewright")'
+        f"the graph uses the Python object {name}, which can't be written to a file."
+        ' It needs torch.compile(model, backend="tilewright")'
     )
 
 

@@ -4,20 +4,22 @@ from tilewright.capture.ops import (
     bags,
     contractions,
     creation,
+    experts,
     indexing,
     pointwise,
     pooling,
     reductions,
     views,
 )
-from tilewright.capture.ops.table import LOWERINGS
+from tilewright.capture.ops.table import lowering_of
 
 __all__ = [
-    "LOWERINGS",
     "bags",
     "contractions",
     "creation",
+    "experts",
     "indexing",
+    "lowering_of",
     "pointwise",
     "pooling",
     "reductions",

@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 from tilewright.capture.builder import Builder, Target, reduction, scalar
 from tilewright.capture.errors import require
@@ -112,7 +112,8 @@ def _gather_taps(
     return b.define(target, element, shape)
 
 
-class _Phases(NamedTuple):
+@dataclass(frozen=True)
+class _Phases:
     """Neighbouring phases of one dimension that meet equally many taps, and the rows in which the image has them."""
 
     first: Idx

@@ -57,9 +57,9 @@ def iota(b: Builder, length: Idx, *, start: Idx, step: Idx, **_: Any) -> Value:
 
 
 @lowers("clone _to_copy lift_fresh_copy prims::convert_element_type prims::clone")
-def clone(b: Builder, x: Value, *_: Any, **options: Any) -> Value:
+def clone(b: Builder, x: Any, *_: Any, **options: Any) -> Value:
     require(not options.get("pin_memory"), "pinned memory")
-    return b.copy(b.out, x)
+    return b.copy(b.out, x) if isinstance(x, Value) else _filled(x, b)  # `vmap` converts Python numbers
 
 
 @lowers("copy.default")

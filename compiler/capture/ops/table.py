@@ -11,6 +11,12 @@ import torch
 Lowering = TypeVar("Lowering", bound=Callable[..., Any])
 
 LOWERINGS: dict[Any, Callable[..., Any]] = {}
+# By name, since the libraries that define these ops may be imported after us.
+FOREIGN_LOWERINGS: dict[str, Callable[..., Any]] = {}
+
+
+def lowering_of(op: Any) -> Callable[..., Any] | None:
+    return LOWERINGS.get(op) or FOREIGN_LOWERINGS.get(str(op))
 
 
 def overloads(names: str) -> Iterator[torch._ops.OpOverload]:

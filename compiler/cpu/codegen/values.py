@@ -311,9 +311,9 @@ class Values:
                 elif point[across] == 0:
                     square = [v for p, v in tile if p | {across: 0} == point]
                     if short_stride(write.offset, lane):
-                        first = self.address(write.tensor, write.offset, point | {lane: 0})
+                        start = self.address(write.tensor, write.offset, point | {lane: 0})
                         for number, row in enumerate(strided.interleaved(b, square)):
-                            address = b.value(f"getelementptr {row.type}, {first}, i64 {number}", "ptr")
+                            address = b.value(f"getelementptr {row.type}, {start}, i64 {number}", "ptr")
                             b.do(f"store {row}, {address}, align {size}")
                     else:
                         for row, at in zip(b.transpose(square), self._elements(lane, point), strict=True):
