@@ -83,8 +83,8 @@ def compile_module(
         context_for = partial(
             CompileContext, static_inputs=graph.static_inputs, sample=sample, tuner=tuner, observe=observe
         )
+        graphs.extend([graph] * (graph.phase != "backward"))
         if graph.phase == "inference":
-            graphs.append(graph)
             return _compile_graph(graph, options, context_for)
         with fork_safe_lock():  # a backward graph is compiled outside Dynamo's lock
             compiled = _compile_graph(graph, dataclasses.replace(options, freeze=False), context_for)

@@ -23,7 +23,7 @@ from tilewright.passes.graph.ordered_sums import with_ordered_sums
 from tilewright.passes.graph.simplify import simplify
 from tilewright.passes.graph.slice_pushdown import push_down_slices
 from tilewright.passes.graph.winograd import winograd
-from tilewright.passes.kernel.axes import merge_axes
+from tilewright.passes.kernel.axes import merge_axes, merge_axes_as_chosen
 from tilewright.passes.kernel.canonicalise import KernelCall, canonicalise
 from tilewright.passes.kernel.freeze import Freezer, static_tensors
 from tilewright.passes.kernel.graph import KernelGraph
@@ -170,7 +170,9 @@ def _lay_out_as_eager(state: PassState) -> None:
 
 def _merge_axes(state: PassState) -> None:
     static = {tensor.name for tensor in state.static}
-    state.steps = _rewritten(state.steps, lambda kernel: merge_axes(kernel, static))
+    state.steps = _rewritten(
+        state.steps, lambda kernel: merge_axes_as_chosen(kernel, static, state.machine, state.chooser)
+    )
 
 
 def _freeze(state: PassState) -> None:

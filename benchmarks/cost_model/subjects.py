@@ -22,6 +22,7 @@ from tilewright.driver.optimise import pass_input
 from tilewright.ir.printer import to_text
 from tilewright.options import parse_options
 from tilewright.passes.analysis.work import bytes_moved, flops
+from tilewright.tuning.decide import PREDICTED_KINDS
 from tilewright.tuning.openings import openings
 from tilewright.tuning.variants import Variant
 
@@ -33,8 +34,8 @@ HELD_OUT_EACH, HELD_OUT_WORK = 7, range(800_000, 160_000_000)  # kernels that ca
 LEAST_WORK = 30_000  # operations and bytes; a smaller kernel takes a microsecond under any schedule
 MOST_OPERATIONS = 1e9
 MOST_BYTES = 32 << 20
-# The alternatives of a graph that add their kernels: for each of its slowest kernels, and of what kinds.
-OPENINGS, ALTERNATIVES, KINDS = 2, 2, ("winograd", "fusion", "layout")
+# The alternatives of a graph that add their kernels: so many for each of so many of its slowest kernels.
+OPENINGS, ALTERNATIVES = 2, 2
 
 
 @dataclass(frozen=True)
@@ -63,7 +64,7 @@ def _with_alternatives(whole: Variant, rng: random.Random) -> Iterator[Variant]:
     yield whole
     slowest = sorted(whole.counts, key=lambda kernel: -whole.kernel_seconds(kernel, chooses=False))
     for opening in openings(whole, slowest[: OPENINGS + len(slowest) // 8]):
-        changes = list(opening.changes(opening.start, KINDS))
+        changes = list(opening.changes(opening.start, PREDICTED_KINDS))
         weights = [1 / sum(site.kind == other.kind for other, _ in changes) for site, _ in changes]
         for site, way in rng.choices(changes, weights, k=ALTERNATIVES) if changes else ():
             yield opening.start.with_decisions({site: way})

@@ -20,7 +20,7 @@ SHORTLIST = 2
 # A prediction overrules the rules only by more than its usual error, as a share of the kernels that it replaces.
 MARGIN = 0.15
 # The model has no times for ATen's ops, and panels change a time by less than its error. A search measures both.
-PREDICTED_KINDS = ("winograd", "fusion", "layout")
+PREDICTED_KINDS = ("winograd", "fusion", "layout", "rows")
 
 
 @dataclass(frozen=True)

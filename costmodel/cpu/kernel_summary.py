@@ -24,7 +24,7 @@ from tilewright.passes.analysis.contraction import contraction_of
 from tilewright.passes.analysis.loop_nest import loop_nest_of, revisited_axes
 from tilewright.passes.analysis.work import bytes_moved, flops, size_in_bytes, trip_count
 from tilewright.passes.cpu.task_grid import grid_orders
-from tilewright.passes.cpu.vector_axis import is_direct, is_panelled, size_of
+from tilewright.passes.cpu.vector_axis import is_direct, is_panelled, size_of, wrap_of
 from tilewright.passes.lower import space_of
 from tilewright.passes.quant.match import has_int8_codes, is_decoded
 from tilewright.passes.target.machine import Machine
@@ -37,6 +37,7 @@ class Access:
     axes: np.ndarray
     strides: np.ndarray  # in elements; NaN where the steps are uneven
     panelled: np.ndarray  # along these it is a packed weight's panels
+    in_two_runs: np.ndarray  # along these each vector of it takes two masked loads
     element_bytes: float
     size: float  # in bytes, of all that it touches
     is_weight: bool
@@ -148,6 +149,9 @@ class KernelSummary:
                 self.mask(axes),
                 np.array([*(np.nan if step is None else abs(hint(step)) for step in steps), 0]),
                 self.mask(axis for axis in self.axes if is_panelled(offset, axis)),
+                self.mask(
+                    x for x in self.axes if tensor not in self._stored and wrap_of(offset, x, self.lanes)
+                ),
                 # Several positions share one word of a quantised weight.
                 size / max(trip_count(axes), 1) if None in steps else tensor.dtype.size,
                 size,

@@ -61,9 +61,10 @@ class LoopCost:
     def _loads(self, value: Value) -> np.ndarray:
         """Contiguous, transposed and gathered accesses for one vector along each axis: [kind, schedule, axis]."""
         loads, square = np.zeros((3, *self.padding.shape)), self.tilings.blocks >= self.lanes
+        runs = (x.in_two_runs for x in value.accesses)
         for axes, contiguous in self._layouts(value):
             # Lowering transposes only with an axis of the result. The shipped model was trained with any axis.
-            crossed = (contiguous & square).any(axis=1)[:, None]
+            crossed = (contiguous & square).any(axis=1)[:, None] | next(runs, False)
             apart = axes & ~contiguous
             loads += [np.where(axes, contiguous, BROADCAST), apart & crossed, apart & ~crossed]
         return loads
@@ -115,7 +116,7 @@ class LoopCost:
         """Counts what some accesses cost beyond a plain gather, where they are not contiguous along the vector."""
         tilings, events, square = self.tilings, self.events, self.tilings.blocks >= self.lanes
         for access, (axes, contiguous) in zip(value.accesses, self._layouts(value), strict=False):
-            lanes = vectors * self.lanes * tilings.at(axes & ~contiguous, along)
+            lanes = vectors * self.lanes * tilings.at(axes & ~contiguous & ~access.in_two_runs, along)
             step = access.strides[along] * access.element_bytes
             is_crossed = (contiguous & square).any(axis=1) & (not access.is_guarded)
             events["guarded vectors"] += vectors * access.is_guarded

@@ -7,8 +7,8 @@ from collections.abc import Iterable, Sequence
 from functools import lru_cache
 
 from tilewright.ir.expr import TRUE, Expr, Indirect, Load
-from tilewright.ir.index import Axis, Idx, bounds, hint, stride_of
-from tilewright.ir.node import free_axes, substitute
+from tilewright.ir.index import Axis, Div, Idx, Mod, bounds, hint, nonnegative, stride_of
+from tilewright.ir.node import contains, free_axes, substitute, walk
 from tilewright.ir.tile import Lane, Var
 from tilewright.passes.cpu.decisions import BROADCAST, CONTIGUOUS, GATHERED, TRANSPOSED, vector_cost
 
@@ -44,6 +44,22 @@ def short_stride(offset: Idx, axis: Axis) -> int:
     return stride if isinstance(stride, int) and stride in SHORT_STRIDES else 0
 
 
+@lru_cache(maxsize=1 << 12)
+def wrap_of(offset: Idx, axis: Axis, lanes: int) -> Idx | None:
+    """The steps until an access next jumps, if any vector of it is two contiguous runs, as a roll's is.
+
+    Each run takes a masked load, which narrow vectors do not have.
+    """
+    wraps = [x for x in walk(offset) if isinstance(x, Div | Mod) and axis in x.free]
+    if lanes < 8 or len({(x.left, x.right) for x in wraps}) != 1:
+        return None
+    position, period, turns = wraps[0].left, wraps[0].right, Axis("turns", 1 << 40)
+    within = {x: turns if isinstance(x, Div) else position - period * turns for x in wraps}
+    is_run = stride_of(position, axis) == 1 and stride_of(substitute(offset, within), axis) == 1
+    is_plain = axis not in free_axes(period) and not contains(Indirect, offset)
+    return period - position % period if is_run and is_plain and nonnegative(period - lanes) else None
+
+
 def is_panelled(offset: Idx, axis: Axis) -> bool:
     """Whether an access is contiguous along an axis only within panels, as a packed weight is."""
     return stride_of(offset, axis) is None and is_contiguous(offset, axis, 4)
@@ -69,7 +85,7 @@ def access_cost(offset: Idx, axis: Axis, others: Iterable[Axis], lanes: int) -> 
         return BROADCAST
     if is_contiguous(offset, axis, lanes):
         return CONTIGUOUS
-    if short_stride(offset, axis) or crossing(offset, axis, others, lanes):
+    if short_stride(offset, axis) or wrap_of(offset, axis, lanes) or crossing(offset, axis, others, lanes):
         return TRANSPOSED
     return lanes * (GATHERED if stride_of(offset, axis) is not None else UNEVEN)
 

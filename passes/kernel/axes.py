@@ -6,12 +6,15 @@ from collections.abc import Container, Iterable, Iterator, Sequence
 from itertools import pairwise
 from typing import Any
 
+from tilewright.ir.expr import Indirect
 from tilewright.ir.index import Axis, Div, Idx, Mod, bounds, product, stride_of, terms, unflatten
 from tilewright.ir.node import Rewriter, free_axes, rewriter, substitute, walk
 from tilewright.ir.program import Kernel
+from tilewright.passes.alternatives import Chooser
 from tilewright.passes.analysis.access import by_stride, scanned_axes
 from tilewright.passes.analysis.contraction import contraction_of
-from tilewright.passes.analysis.work import loads_in, reductions_in
+from tilewright.passes.analysis.work import loads_in, reductions_in, trip_count
+from tilewright.passes.target.machine import Machine
 
 
 def split_at(axis: Axis, size: Idx) -> Idx:
@@ -61,24 +64,50 @@ def split_axes(kernel: Kernel) -> Kernel:
     return kernel
 
 
-def merge_axes(kernel: Kernel, frozen: Container[str] = ()) -> Kernel:
-    """The kernel with axes merged, as longer ones fill tiles better. The tensors named `frozen` follow any merge."""
+def merge_axes(kernel: Kernel, frozen: Container[str] = (), divides_rows: bool = True) -> Kernel:
+    """The kernel with axes merged, as longer ones fill tiles better. The tensors named `frozen` follow any merge.
+
+    With `divides_rows`, a contraction's rows merge even if finding one then takes a division.
+    """
     repackable = frozenset(tensor for tensor in kernel.reads if tensor.name in frozen)
-    while pair := next(_mergeable(kernel, repackable), None):
+    while pair := next(_mergeable(kernel, repackable, divides_rows), None):
         kernel = kernel.map(merging(pair, pair[0].name))
     return kernel
 
 
-def _mergeable(kernel: Kernel, repackable: frozenset[Any]) -> Iterator[tuple[Axis, Axis]]:
+def merge_axes_as_chosen(
+    kernel: Kernel, frozen: Container[str], machine: Machine, chooser: Chooser
+) -> Kernel:
+    """As `merge_axes`. Rows that are contiguous in memory may stay apart, so that a vector can run along them."""
+    merged = merge_axes(kernel, frozen)
+    for found in filter(None, map(contraction_of, kernel.reductions if machine.kind.has_scratch else ())):
+        if len(found.rows) > 1 and any(
+            stride_of(x.offset, row) == 1 for x in loads_in(found.left) for row in found.rows
+        ):
+            apart = merge_axes(kernel, frozen, divides_rows=False)
+            proposal = "apart" if trip_count(found.columns) <= machine.lanes(found.left.dtype) else "merged"
+            if apart != merged and chooser.choose("rows", kernel.writes[0].name, proposal) == "apart":
+                return apart
+    return merged
+
+
+def _mergeable(kernel: Kernel, repackable: frozenset[Any], divides_rows: bool) -> Iterator[tuple[Axis, Axis]]:
     """The pairs of axes that are neighbours in memory and can merge."""
     orders = [by_stride(kernel.axes, kernel.offset)]
     for node in (reduction for reduction in kernel.reductions if len(reduction.axes) > 1):
         loads = [x for x in loads_in(node) if x.tensor not in repackable and x.free.issuperset(node.axes)]
         orders.append(by_stride(node.axes, loads[0].offset if loads else 0))
-    return (pair for order in orders for pair in pairwise(order) if _can_merge(kernel, *pair, repackable))
+    return (
+        pair
+        for order in orders
+        for pair in pairwise(order)
+        if _can_merge(kernel, *pair, repackable, divides_rows)
+    )
 
 
-def _can_merge(kernel: Kernel, outer: Axis, inner: Axis, repackable: frozenset[Any]) -> bool:
+def _can_merge(
+    kernel: Kernel, outer: Axis, inner: Axis, repackable: frozenset[Any], divides_rows: bool
+) -> bool:
     pair = {outer, inner}
     if pair & scanned_axes(kernel.nodes) or 0 in (outer.extent, inner.extent):
         return False
@@ -91,7 +120,7 @@ def _can_merge(kernel: Kernel, outer: Axis, inner: Axis, repackable: frozenset[A
         return False
     # Each row of a contraction is addressed on its own, so there a division costs next to nothing.
     are_apart = len(contractions) == len(reductions) and not any(reductions_in(*r.args) for r in reductions)
-    by_row = {c.left for c in contractions if pair <= c.rows and are_apart}
+    by_row = {c.left for c in contractions if pair <= c.rows and are_apart and divides_rows}
     merged = Axis("merged", outer.extent * inner.extent)
     merge = merging((outer, inner), merged.name)
 
@@ -108,5 +137,5 @@ def _can_merge(kernel: Kernel, outer: Axis, inner: Axis, repackable: frozenset[A
 
 def _steps_evenly(index: Idx, axis: Axis) -> bool:
     """Whether no division in the index involves the axis. An index loaded from memory is judged on its own."""
-    atoms = (atom for term, _ in terms(index) for atom in term)
-    return not any(isinstance(atom, Div | Mod) and axis in atom.free for atom in atoms)
+    parts = walk(index, enter=lambda node: not isinstance(node, Indirect))
+    return not any(isinstance(part, Div | Mod) and axis in part.free for part in parts)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -12,7 +12,7 @@ from tilewright.capture.ops.table import lowers
 from tilewright.capture.values import Point, Shape, Value, point, replaced, wrap_dim
 from tilewright.ir.dtypes import DType
 from tilewright.ir.expr import TRUE, Expr, at_least, cast, in_range, index_value, where
-from tilewright.ir.index import Idx, Index, maximum, minimum
+from tilewright.ir.index import Idx, Index
 
 _MAX_SELECTED_PIECES = 4  # a longer `cat` writes each piece, so that no element tests them all
 
@@ -138,36 +138,3 @@ def inside(indices: Sequence[Idx], shape: Sequence[Idx]) -> Expr:
 @lowers("constant_pad_nd")
 def constant_pad(b: Builder, x: Value, pad: Sequence[Idx], value: Any = 0) -> Value:
     return padded(b, b.out, x, pad[::2][::-1], b.out.shape, checked(value, x.dtype))
-
-
-def _reflect(index: Idx, size: Idx) -> Idx:
-    index = maximum(index, -index)
-    return minimum(index, 2 * (size - 1) - index)
-
-
-def _replicate(index: Idx, size: Idx) -> Idx:
-    return minimum(maximum(index, 0), size - 1)
-
-
-def _edge_source(rule: Callable[[Idx, Idx], Idx], at: Point, shape: Shape, pad: Sequence[Idx]) -> Point:
-    before = pad[::2][::-1]
-    lead = len(shape) - len(before)
-    moved = zip(at[lead:], before, shape[lead:], strict=True)
-    return (*at[:lead], *(rule(index - shift, size) for index, shift, size in moved))
-
-
-def _edge_pad(rule: Callable[[Idx, Idx], Idx], b: Builder, x: Value, pad: Sequence[Idx]) -> Value:
-    return b.define(b.out, lambda at: x.at(_edge_source(rule, at, x.shape, pad)))
-
-
-def _edge_pad_backward(
-    rule: Callable[[Idx, Idx], Idx], b: Builder, grad: Value, x: Value, pad: Sequence[Idx]
-) -> Value:
-    at, zeros = point(grad.shape), b.zeros(x.shape, x.dtype.compute)
-    return b.accumulate(b.out, zeros, at, _edge_source(rule, at, x.shape, pad), grad.at(at), "add", TRUE)
-
-
-for _kind, _rule in {"reflection": _reflect, "replication": _replicate}.items():
-    for _rank in (1, 2, 3):
-        lowers(f"{_kind}_pad{_rank}d")(partial(_edge_pad, _rule))
-        lowers(f"{_kind}_pad{_rank}d_backward")(partial(_edge_pad_backward, _rule))

@@ -36,11 +36,11 @@ from tilewright.ir.expr import (
     Tensor,
 )
 from tilewright.ir.index import Binary, Div, Idx, Max, Min, Polynomial, bounds, nonnegative, stride_of
-from tilewright.ir.node import free_axes, walk
+from tilewright.ir.node import free_axes, substitute, walk
 from tilewright.ir.ops import WORD_OPS
 from tilewright.ir.packed_ops import definition_of
 from tilewright.ir.tile import Lane, Var, Write
-from tilewright.passes.cpu.vector_axis import short_stride
+from tilewright.passes.cpu.vector_axis import short_stride, wrap_of
 
 # The position along each unrolled lane. With the vector lane in it too, a point stands for a single element.
 Point = dict[Lane, int | Value]
@@ -266,6 +266,15 @@ class Values:
         if stride := short_stride(offset, lane):
             first = self.address(node.tensor, offset, point | {lane: 0})
             return strided.load(b, first, zeros, dtype.size, stride, mask and b.widen(mask, lanes))
+        if dtype.size >= 4 and (wrap := wrap_of(offset, lane, lanes)):
+            # Scalar code works out where the two runs lie, and each lane takes its own.
+            is_first = self._nonnegative(substitute(wrap, {lane: 0}) - 1 - lane, point)
+            loaded = zeros
+            for end, own in ((0, is_first), (lanes - 1, b.binary("xor", is_first, integer(1, "i1")))):
+                address = self.address(node.tensor, offset - lane, point | {lane: end})
+                own = b.binary("and", own, mask) if mask else own
+                loaded = b.call(f"llvm.masked.load.{zeros.suffix}.p0", zeros, address, align, own, loaded)
+            return loaded
         if _is_strided(offset, node.guard, lane):
             elements = self._elements(lane, point)
             if across := self._across(offset, lane):
