@@ -18,6 +18,7 @@ import attention
 import compile_cost
 import inference
 import lanes
+import layers
 import llama_cpp
 import low_precision
 import racing
@@ -39,6 +40,7 @@ BENCHMARKS: dict[str, Benchmark] = {
         *(inference.matmul, inference.shapes, inference.generate),
         *(attention.attention, attention.attention_memory, attention.decoding),
         *(low_precision.gemv, low_precision.batches, low_precision.quality, low_precision.quantised_generate),
+        *(layers.layers, layers.lengths, layers.convolution_training),
         *(compile_cost.scaling, training.finetune, serving.threads),
     )
 }
