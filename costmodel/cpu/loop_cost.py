@@ -120,6 +120,10 @@ class LoopCost:
             step = access.strides[along] * access.element_bytes
             is_crossed = (contiguous & square).any(axis=1) & (not access.is_guarded)
             events["guarded vectors"] += vectors * access.is_guarded
+            # Finding the runs takes a division, and a guard on them takes one for each lane.
+            in_runs = vectors * access.in_two_runs[along]
+            events["vectors in two runs"] += in_runs
+            events["guarded vectors in two runs"] += in_runs * access.is_guarded
             events["guarded lanes"] += lanes * access.is_guarded
             events["uneven lanes"] += lanes * np.isnan(step)
             events["stored lanes"] += lanes * access.is_stored * ~is_crossed

@@ -63,6 +63,8 @@ PRIOR: Prices = {
     "shared lines": 2.6,
     "gathers in sums": 0.3,
     "guarded vectors": 0.3,
+    "vectors in two runs": 8,
+    "guarded vectors in two runs": 12,
     "guarded lanes": 1.5,
     "uneven lanes": 0.5,
     "stored lanes": 0.5,
