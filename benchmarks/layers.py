@@ -31,7 +31,7 @@ def _race(name: str, function: Any, *inputs: Any, has_inductor: bool = True, pla
     runners = {"eager": function, "tilewright": _frozen(function)}
     runners |= {"Inductor": torch.compile(function, options={"freezing": True})} if has_inductor else {}
     row = race({who: partial(run, *inputs) for who, run in runners.items()})
-    if plain:
+    if plain is not None:
         rivals = {"tilewright": partial(runners["tilewright"], *inputs), "plain": partial(plain, *inputs)}
         row["against our plain form"] = speed_columns(time_in_turns(rivals))["against plain"]
     return {"layer": name, **{key: x for key, x in row.items() if key not in ("eager", "Inductor")}}
