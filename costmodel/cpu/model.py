@@ -27,7 +27,7 @@ GENERATIONS = ((1, 200, 2.5), (8, 120, 2.0), (4, 80, 1.5))
 RANKED = 256
 OTHER_SIZES = (0.37, 2.3)  # times a symbol's hint
 # How much faster than the default a schedule must be predicted to be, to replace it.
-MARGIN = 1.015
+MARGIN = 1.06
 # The best of hundreds of predictions is too hopeful, and more so for each choice that differs from the default.
 DOUBT_PER_CHANGE, DOUBT_OF_OTHER_VECTORS = 0.002, 0.03
 DOUBT_OF_TREES = 0.25  # the share of a gain that is left out where the analytic estimate does not see it
