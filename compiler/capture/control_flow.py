@@ -34,6 +34,7 @@ class Form:
     starts_from_slices: bool = False  # its first state is the first slices, and it returns every state
 
     def operands(self, arguments: Any) -> Operands:
+        require(len(arguments) == len(self.roles.split()), "a body that writes to its operands")
         pairs = list(zip(self.roles.split(), arguments, strict=True))
         others = {role: x for role, x in pairs if role != "body"}
         return Operands(bodies=[x for role, x in pairs if role == "body"], **others)
@@ -82,6 +83,7 @@ def call_of(b: Builder, form: Form, bodies: Sequence[Captured], given: Operands)
     """The function and the arguments that run a branch, or a loop of unknown length."""
     inputs, *others = (x.arguments for x in bodies)
     require(all(list(map(_layout, x)) == list(map(_layout, inputs)) for x in others), "bodies that disagree")
+    require(not any(x.program.updates for x in bodies), "a body that writes to its operands")
     count = len(given.carried)
     carried, shared = conformed(b, given.carried, inputs[:count]), conformed(b, given.shared, inputs[count:])
     own = [Body(x.program, x.constants, x.device, sources_of(shared, count)) for x in bodies]

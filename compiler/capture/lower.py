@@ -243,9 +243,8 @@ class _GraphLowering:
         if found := as_recurrence(builder, form, bodies[0], given):
             return tuple(map(builder.copy, map(self.layout, examples or ()), found))
         run, args = (call_of_loop if given.sliced else control_flow.call_of)(builder, form, bodies, given)
-        return self.call(
-            node, Call(self.constant(run), tuple(map(self.argument, args)), (), (), (builder.origin,))
-        )
+        # It has no origin, so that no report takes it for an op that runs in ATen.
+        return self.call(node, Call(self.constant(run), tuple(map(self.argument, args)), (), ()))
 
     def note_alternative(self, node: fx.Node, result: Any, steps: list[Definition | Call]) -> None:
         """Keeps the call of an ATen op that is more than pointwise, if it takes only tensors and numbers."""

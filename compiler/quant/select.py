@@ -61,9 +61,10 @@ def choose_storage(
         storages |= {x: storage for x in automatic if (storage := allotted[positions[x]])}
 
     if left := [weight for weight in calls if wanted(weight)]:
-        op = calls[left[0]].origins[0].op if calls[left[0]].origins else "an op"
+        origins = calls[left[0]].origins
+        reason = f"{origins[0].op} reads them in ATen" if origins else "a branch or a loop reads them"
         first = names[positions[left[0]]]
-        _warn(f"{len(left)} weights, such as {first}, are not quantised: {op} reads them in ATen")
+        _warn(f"{len(left)} weights, such as {first}, are not quantised: {reason}")
     for pattern in patterns if matrices else ():
         if not any(_matches(pattern, of_weight) for of_weight in spellings.values()):
             _warn(f"the pattern {pattern!r} matches no weight of this graph")

@@ -102,7 +102,8 @@ class Description:
     def columns(self) -> Columns:
         """All features, and each one's change from the default, which is what compares across kernels."""
         own = np.array(list(self._own.values()), dtype=np.float32)
-        scaled = np.arcsinh(20 * own)  # a logarithm that takes zero and negative numbers too
+        # A logarithm that takes zero and negative numbers too. In float32 its last bit would depend on the CPU.
+        scaled = np.arcsinh(20 * own, dtype=np.float64).astype(np.float32)
         changes = zip((f"{name} change" for name in self._own), scaled - scaled[:, :1], strict=True)
         return {**self._common, **self._own, **dict(changes)}
 

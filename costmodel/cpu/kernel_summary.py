@@ -148,10 +148,12 @@ class KernelSummary:
             self._accesses[tensor, steps] = Access(
                 self.mask(axes),
                 np.array([*(np.nan if step is None else abs(hint(step)) for step in steps), 0]),
-                self.mask(axis for axis in self.axes if is_panelled(offset, axis)),
+                panelled := self.mask(axis for axis in self.axes if is_panelled(offset, axis)),
+                # Released models price a panel that vectors straddle as a gather.
                 self.mask(
                     x for x in self.axes if tensor not in self._stored and wrap_of(offset, x, self.lanes)
-                ),
+                )
+                & ~panelled,
                 # Several positions share one word of a quantised weight.
                 size / max(trip_count(axes), 1) if None in steps else tensor.dtype.size,
                 size,

@@ -38,7 +38,8 @@ def prefetches(
     for x in loads:
         (index,), line = x.indices, CACHE_LINE // x.dtype.size
         # An index from memory keeps its present value, since reading the next one might be out of bounds.
-        picks = {pick: substitute(pick, here) for pick in walk(index) if isinstance(pick, Indirect)}
+        now = here | dict.fromkeys(steps, 0)
+        picks = {pick: substitute(pick, now) for pick in walk(index) if isinstance(pick, Indirect)}
         if streamed in free_axes(*picks) or any(var.lanes for var in variables_in(index)):
             continue
         if is_contiguous(index, streamed, 4):

@@ -58,6 +58,18 @@ def rotation(x, w):
     return scan(step, (w[0].clone(), w[1].clone()), x)
 
 
+def swap(x, w):
+    return scan(
+        lambda pair, row: ((pair[1].flip(0), pair[0] + row), pair[0] * 2), (w[0].clone(), w[1].clone()), x
+    )
+
+
+def counted(x, w):
+    """Its counter is a Python integer."""
+    _, y = torch.while_loop(lambda i, y: i < 3, lambda i, y: (i + 1, (y @ w).sin()), (0, x))
+    return y + 1
+
+
 def average(x, w):
     def step(h, row):
         h = w[0].sigmoid() * h + (w @ row).tanh()
@@ -85,7 +97,7 @@ def each_row(x, w):
 
 
 IN_KERNELS = [average, decay, cascade]
-FLOWS = [branch, loop, no_steps, coupled, rotation, each_row, *IN_KERNELS]
+FLOWS = [branch, loop, no_steps, counted, coupled, rotation, swap, each_row, *IN_KERNELS]
 
 
 def operands(rows=5):
@@ -175,7 +187,7 @@ class WithWeights(nn.Module):
         return self.function(x, self.w)
 
 
-@pytest.mark.parametrize("function", [branch, loop, coupled, average])
+@pytest.mark.parametrize("function", [branch, loop, counted, coupled, average])
 @torch.no_grad()
 def test_bundles_hold_bodies(function, tmp_path):
     model = WithWeights(function)
@@ -193,6 +205,18 @@ def test_a_body_freezes_its_weights_and_sees_them_change():
         torch.testing.assert_close(compiled(x), model(x))
         model.w.mul_(0.5)
     assert any(plan.prepare for plan, _ in compiled.graphs[1:])
+
+
+@torch.no_grad()
+def test_explain_shows_the_kernels_of_bodies():
+    report = tilewright.explain(coupled, *operands())
+    assert not report.fallbacks and any("tanh" in str(kernel.ops) for kernel in report.kernels)
+
+
+@torch.no_grad()
+def test_a_search_covers_bodies():
+    x, w = torch.randn(6, 1100), torch.randn(1100, 1100) / 33
+    check(coupled, x, w, tune="search", budget=3, tolerance=1e-5)
 
 
 @pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])

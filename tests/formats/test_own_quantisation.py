@@ -9,6 +9,7 @@ from format_harness import rounded
 from support import Compiled, relative_error
 from torch import nn
 
+from tilewright.passes.debug import overrides
 from tilewright.quant.api import dequantize, quantize
 
 DEPTH, ROWS, GROUP = 256, 320, 64
@@ -91,6 +92,13 @@ def test_a_users_own_decoding_fuses_into_the_contraction(make, batch, options):
     ]
     written = [t for part in (*compiled.parts, *prepared) for t in part.kernel.writes]
     assert max(t.numel * t.dtype.size for t in written) <= DEPTH * ROWS // 2
+
+
+def test_scales_that_are_looked_up_within_a_group_can_be_prefetched():
+    model, x = gptq(), torch.randn(1, DEPTH)
+    with overrides(schedule={"grouped": 1, "prefetch": 1}):
+        got = Compiled(model, freeze=True)(x)
+    assert relative_error(got, x.double() @ model.decode(model).double()) < 2e-6
 
 
 @pytest.mark.parametrize("name", ["int4g32", "int3g32sym", "int8", "mxfp4", "nvfp4", "nf4", "e4m3t", "bf16"])

@@ -21,6 +21,7 @@ import tempfile
 import typing
 from pathlib import Path
 
+import numpy as np
 import torch
 import typer
 
@@ -154,15 +155,23 @@ def _store_tuning(cache):
 
 def _store_model(cache):
     from tilewright.costmodel.records import write_records
-    from tilewright.costmodel.training import grouped, kernel_of, read_corpus
-    from tilewright.passes.lower import space_of
-    from tilewright.tuning.predict import cost_model
+    from tilewright.costmodel.training import grouped, read_corpus
 
     groups = [group[:12] for group in grouped(read_corpus())[::60]]
     write_records(STORED / "records.jsonl.xz", [record for group in groups for record in group])
     _run("train", STORED / "records.jsonl.xz", "--no-corpus", "--no-database")
     _store("cost-model.npz", (cache / "cost-model.npz").read_bytes())
-    predictions = []
+    _store_predictions(groups)
+
+
+def _store_predictions(groups):
+    """With a correctly rounded `arcsinh`. NumPy's own differs between CPUs in a last bit, which trees can see."""
+    from tilewright.costmodel.training import kernel_of
+    from tilewright.passes.scheduling import space_of
+    from tilewright.planning import cost_model
+
+    predictions, arcsinh = [], np.arcsinh
+    np.arcsinh = lambda x: arcsinh(x, dtype=np.float64).astype(x.dtype)
     for group in groups:
         kernel, machine = kernel_of(group[0].kernel), group[0].machine
         seconds = cost_model().seconds(kernel, machine, [x.schedule for x in group], group[0].cache)

@@ -71,7 +71,8 @@ def ways_of(compiled):
 
 def test_every_way_that_is_offered_gives_eagers_answer():
     model = nn.Sequential(nn.Conv2d(8, 40, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2), nn.Conv2d(40, 8, 1))
-    x = torch.randn(1, 8, 9, 14)
+    model.insert(0, nn.Conv2d(8, 8, 3, groups=2))
+    x = torch.randn(1, 8, 11, 16)
     offers = rules_for(model, x).state.chooser.offers
     assert {site.kind for site in offers} == set(WAYS)
     for kind in WAYS:
