@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import logging
 import warnings
@@ -17,9 +18,11 @@ from torch._guards import tracing
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
-from tilewright.capture.aot import AtenGraph, Boxed, Traced, trace, values_for
+from tilewright.capture.aot import AtenGraph, Boxed, Traced, trace
 from tilewright.capture.errors import UnsupportedOpError
+from tilewright.capture.floats import fix_module_floats
 from tilewright.capture.graph_cache import trace_or_recall
+from tilewright.capture.sizes import example
 from tilewright.capture.tangents import keeping_tangents
 from tilewright.driver.compile import compile_program, plan_program
 from tilewright.driver.context import CompileContext, Observer
@@ -79,20 +82,27 @@ def compile_module(
     graphs: list[AtenGraph] = []
 
     def compile_graph(graph: AtenGraph) -> Boxed:
-        sample = Sample(graph.module, values_for(graph.module, values), graph.phase, decided)
+        if graph.phase == "backward":
+            return _when_called(graph, compile_now, options)
+        graphs.append(graph)
+        return compile_now(graph)
+
+    def compile_now(graph: AtenGraph) -> Boxed:
+        measured = graph.module if options.chooses_formats else None
+        sample = Sample(measured, graph.values(values), graph.phase, decided)
         context_for = partial(
             CompileContext, static_inputs=graph.static_inputs, sample=sample, tuner=tuner, observe=observe
         )
-        graphs.extend([graph] * (graph.phase != "backward"))
         if graph.phase == "inference":
             return _compile_graph(graph, options, context_for)
-        with fork_safe_lock():  # a backward graph is compiled outside Dynamo's lock
-            compiled = _compile_graph(graph, dataclasses.replace(options, freeze=False), context_for)
-        return _guarded_backward(compiled, graph.module, options) if graph.phase == "backward" else compiled
+        compiled = _compile_graph(graph, dataclasses.replace(options, freeze=False), context_for)
+        return _guarded_backward(compiled, graph, options) if graph.phase == "backward" else compiled
 
     try:
+        fix_module_floats(module)
         # A format's budget is measured on the ATen graph.
-        capture = trace if options.chooses_formats else trace_or_recall
+        recall = partial(trace_or_recall, settings=repr((options.strict, _searched_sizes(values, options))))
+        capture = trace if options.chooses_formats else recall
         traced = capture(module, example_inputs, compile_graph, library_attention)
         if graphs and not any(map(_computes, graphs)):
             return module.forward
@@ -111,6 +121,27 @@ def compile_module(
     finally:
         values.clear()  # a backward graph is compiled later, and must not keep the inputs alive
         graphs.clear()
+
+
+def _searched_sizes(inputs: Sequence[Any], options: Options) -> list[int]:
+    """The sizes that a program must have as its hints. A search runs it on these inputs."""
+    return [example(x) for x in inputs if isinstance(x, torch.SymInt) and options.tune == "search"]
+
+
+def _when_called(graph: AtenGraph, compile_now: Callable[[AtenGraph], Boxed], options: Options) -> Boxed:
+    """A backward graph, lowered now for the cache and compiled at its first call, which may never come."""
+    with contextlib.suppress(Exception):  # compiling it will meet the error again, and report it
+        graph.lower(options.strict)
+    waiting, compiled, lock = [graph], list[Boxed](), fork_safe_lock()
+
+    def run(inputs: list[Any]) -> Sequence[Any]:
+        if not compiled:
+            with lock:
+                compiled.extend(map(compile_now, waiting))
+                waiting.clear()
+        return compiled[0](inputs)
+
+    return run
 
 
 def _computes(graph: AtenGraph) -> bool:
@@ -132,11 +163,10 @@ def _guarded(
     return compiled
 
 
-def _guarded_backward(compiled: Boxed, graph: fx.GraphModule, options: Options) -> Boxed:
-    ops = (node.target for node in graph.graph.nodes if isinstance(node.target, torch._ops.OpOverload))
-    if _may_recover(options) and not any(op._schema.is_mutable for op in ops):
-        compiled = recovering_backward(compiled, graph)
-    return lambda inputs: graph(*inputs) if tangents_of(inputs) else compiled(inputs)
+def _guarded_backward(compiled: Boxed, graph: AtenGraph, options: Options) -> Boxed:
+    if _may_recover(options) and not graph.mutates:
+        compiled = recovering_backward(compiled, lambda *inputs: graph.module(*inputs))
+    return lambda inputs: graph.run_in_eager(inputs) if tangents_of(inputs) else compiled(inputs)
 
 
 def _may_recover(options: Options) -> bool:

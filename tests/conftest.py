@@ -5,8 +5,10 @@ import pytest
 import torch
 
 from tilewright.passes import pipeline
+from tilewright.support import background
 
 pipeline.verifies = True
+background.is_enabled = False
 # A shell's background job ignores Ctrl-C, and so would the processes that tests interrupt.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 

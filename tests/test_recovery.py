@@ -38,7 +38,7 @@ def fail_after_native_call(monkeypatch, number, error=None):
 
 
 @pytest.mark.parametrize(
-    "place", ["graph_cache._key", "aot.decompositions", "aot.partition", "aot._name_inputs"]
+    "place", ["graph_cache.key_of", "aot.decompositions", "aot.partition", "aot._name_inputs"]
 )
 def test_a_fault_in_capture(place, monkeypatch):
     monkeypatch.setattr(f"tilewright.capture.{place}", planted)

@@ -1,4 +1,4 @@
-"""Runs AOTAutograd on a Dynamo graph, and hands each ATen graph that comes out to a compiler."""
+"""Turns a Dynamo graph into ATen graphs, by expansion or else by AOTAutograd, and hands each to a compiler."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import logging
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -15,6 +15,7 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._functorch._aot_autograd.descriptors import PlainAOTInput
 from torch._functorch._aot_autograd.schemas import ViewAndMutationMeta
 from torch._guards import TracingContext
+from torch._subclasses import FakeTensor
 
 from tilewright.capture.alias_guard import unless_overlapping
 from tilewright.capture.attention import attention_as_plain_ops
@@ -22,6 +23,7 @@ from tilewright.capture.captured import Captured
 from tilewright.capture.decompositions import decompositions
 from tilewright.capture.early_rules import early_rules
 from tilewright.capture.errors import ShapeMismatchError
+from tilewright.capture.expansion import expand
 from tilewright.capture.lower import lower
 from tilewright.capture.origins import dotted_path
 from tilewright.capture.partition import partition
@@ -39,10 +41,23 @@ Boxed = Callable[[list[Any]], Sequence[Any]]
 class AtenGraph:
     """One graph that tracing hands to a compiler."""
 
-    module: fx.GraphModule
+    load_module: Callable[[], fx.GraphModule]
     phase: str  # "inference", or in training "forward" or "backward"
     static_inputs: Mapping[int, str]  # the name of each weight that no call changes or trains, by position
+    places: tuple[int | None, ...]  # of its inputs, among those of the Dynamo graph
+    mutates: bool
+    written: Sequence[int | None] = ()  # as `_written_inputs` gives them
+    is_expanded: bool = False  # it has the Dynamo graph's inputs and outputs, and needs no wrappers
     captured: Captured | None = None  # once it is lowered
+
+    @cached_property
+    def module(self) -> fx.GraphModule:
+        return self.load_module()
+
+    def values(self, example_inputs: Sequence[Any]) -> list[Any]:
+        """The real value of each input, or None."""
+        known: dict[int | None, Any] = dict(enumerate(example_inputs))
+        return [example(x) if isinstance(x, torch.SymInt) else x for x in map(known.get, self.places)]
 
     def lower(self, strict: bool) -> Captured:
         self.captured = self.captured or lower(self.module, strict=strict)
@@ -69,28 +84,32 @@ def trace(
     library_attention: Collection[str] = (),
 ) -> Traced:
     """Traces a Dynamo graph. On the devices in `library_attention`, attention that needs gradients stays in ATen."""
-    names = input_paths(module)
-    written: set[int | None] = set()
+    names, training = input_paths(module), may_need_gradients(module, example_inputs)
+    if not training and (graph := _expanded(module, example_inputs, names)):
+        return with_alias_guard(unboxed(compile_graph(graph), graph), graph, module, example_inputs)
+    forward: list[AtenGraph] = []
     gradients = [getattr(x, "requires_grad", False) for x in example_inputs]
     fixed: dict[str, str] = {}
 
     def compile_aten(phase: str, graph: fx.GraphModule, _examples: Any) -> Boxed:
-        _name_inputs(graph, names)
-        inputs, static = _placeholders(graph), {}
+        inputs, static, written = _placeholders(graph), {}, []
+        places = tuple(map(place_of, inputs))
+        _name_inputs(graph, names, places)
         if phase != "backward" and (metadata := forward_metadata()):
-            written.update(_written_inputs(inputs, metadata))
-            static = _static_inputs(inputs, metadata)
+            static, written = _static_inputs(inputs, metadata), _written_inputs(inputs, metadata)
+            metadata.bw_donated_idxs = []  # we overwrite no saved tensor, so `retain_graph` is always allowed
         # A saved input has the same name in both graphs.
         for i, path in static.items():
             if not _needs_gradient(inputs[i], gradients):
                 fixed[inputs[i].name] = path
         if phase != "inference":
             static = {i: fixed[x.name] for i, x in enumerate(inputs) if x.name in fixed}
-        boxed: Any = partial(compile_graph(AtenGraph(graph, phase, static)))  # a method can't take the mark
-        boxed._boxed_call = True
+        found = AtenGraph(lambda: graph, phase, static, places, _mutates(graph), written)
+        forward.extend([found] * (phase != "backward"))
+        boxed: Any = partial(compile_graph(found))  # a method can't take the mark
+        boxed._boxed_call, boxed.__wrapped__ = True, boxed.func
         return boxed
 
-    training = may_need_gradients(module, example_inputs)
     backend = aot_autograd(
         inference_compiler=partial(compile_aten, "inference"),
         fw_compiler=partial(compile_aten, "forward"),
@@ -105,9 +124,66 @@ def trace(
     except ShapeMismatchError as error:
         log.info("a graph runs in eager, where it should raise: %s", error)
         return Traced(module.forward)
-    known = tuple(sorted(place for place in written if place is not None))
-    run = unless_overlapping(traced, module.forward, example_inputs, known)
-    return Traced(run, None if None in written else known)
+    return with_alias_guard(traced, forward.pop(), module, example_inputs) if forward else Traced(traced)
+
+
+def _expanded(module: fx.GraphModule, inputs: Sequence[Any], names: Sequence[str]) -> AtenGraph | None:
+    if torch._C._is_any_autocast_enabled() or not are_plain(inputs):
+        return None
+    nodes = _placeholders(module)
+    examples = [
+        x if isinstance(x, FakeTensor | torch.SymInt) else node.meta.get("example_value")
+        for x, node in zip(inputs, nodes, strict=True)
+    ]
+    with attention_as_plain_ops(module), early_rules():
+        found = expand(module, examples)
+    if found is None:
+        return None
+    (graph, written), places = found, tuple(range(len(inputs)))
+    _name_inputs(graph, names, places)
+    weights = (i for i in places if nodes[i].meta.get("tensor_dict", {}).get("_dynamo_static_input_type"))
+    static = {i: names[i] or f"arg{i}_1" for i in weights if i not in written}
+    return AtenGraph(lambda: graph, "inference", static, places, bool(written), written, is_expanded=True)
+
+
+def are_plain(inputs: Sequence[Any]) -> bool:
+    """Whether all are ordinary tensors, or sizes with a value."""
+
+    def is_plain(x: Any) -> bool:
+        if type(x) not in (torch.Tensor, torch.nn.Parameter, FakeTensor):
+            return isinstance(x, torch.SymInt) and x.node.hint is not None
+        return x.layout is torch.strided and not (x.is_nested or x.is_conj() or x.is_neg())
+
+    return all(map(is_plain, inputs)) and not torch._C._are_functorch_transforms_active()
+
+
+def unboxed(compiled: Boxed, graph: AtenGraph) -> Callable[..., Any]:
+    """An expanded graph's function, as Dynamo calls it."""
+    written: Any = graph.written
+
+    def run(*inputs: Any) -> Sequence[Any]:
+        return compiled(list(inputs))
+
+    def run_and_count_writes(*inputs: Any) -> Sequence[Any]:
+        torch.autograd.graph.increment_version([inputs[place] for place in written])
+        return compiled(list(inputs))
+
+    return run_and_count_writes if written else run
+
+
+def with_alias_guard(
+    run: Callable[..., Any], graph: AtenGraph, module: fx.GraphModule, examples: Sequence[Any]
+) -> Traced:
+    """The function of a Dynamo graph whose forward graph is `graph`, guarded against new aliases of what it writes."""
+    known = tuple(sorted({place for place in graph.written if place is not None}))
+    return Traced(
+        unless_overlapping(run, module.forward, examples, known), None if None in graph.written else known
+    )
+
+
+def _mutates(graph: fx.GraphModule) -> bool:
+    ops = (node.target for node in graph.graph.nodes if isinstance(node.target, torch._ops.OpOverload))
+    return any(op._schema.is_mutable for op in ops)
 
 
 def forward_metadata() -> ViewAndMutationMeta | None:
@@ -130,13 +206,6 @@ def _needs_gradient(node: fx.Node, gradients: Sequence[bool]) -> bool:
     return place is None or place >= len(gradients) or gradients[place]
 
 
-def values_for(graph: fx.GraphModule, example_inputs: Sequence[Any]) -> list[Any]:
-    """The real value of each input of an ATen graph, or None."""
-    known = dict(enumerate(example_inputs))
-    values = [known.get(place) if (place := place_of(x)) is not None else None for x in _placeholders(graph)]
-    return [example(x) if isinstance(x, torch.SymInt) else x for x in values]
-
-
 def may_need_gradients(module: fx.GraphModule, inputs: Sequence[Any]) -> bool:
     switches = module.graph.find_nodes(op="call_function", target=torch._C._set_grad_enabled)
     tensors = (x for x in (*inputs, *module.parameters()) if isinstance(x, torch.Tensor))
@@ -155,9 +224,9 @@ def _input_name(node: fx.Node) -> str:
     return dotted_path(path) if path.startswith(("L[", "G[")) and not _HAS_ADDRESS.search(path) else ""
 
 
-def _name_inputs(graph: fx.GraphModule, names: Sequence[str]) -> None:
-    for node in _placeholders(graph):
-        if (place := place_of(node)) is not None and place < len(names):
+def _name_inputs(graph: fx.GraphModule, names: Sequence[str], places: Sequence[int | None]) -> None:
+    for node, place in zip(_placeholders(graph), places, strict=True):
+        if place is not None and place < len(names):
             node.meta["input_path"], node.meta["input_name"] = names[place], names[place].replace(".", "_")
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -18,6 +18,7 @@ class Captured:
     program: Program
     constants: tuple[Any, ...]  # the program's last inputs, after the graph's own arguments
     device: torch.device
+    declined: tuple[tuple[str, str], ...] = field(default=(), kw_only=True)  # each op left to ATen, and why
 
     @property
     def arguments(self) -> tuple[Any, ...]:

@@ -97,7 +97,7 @@ class _GraphLowering:
         self.updates: dict[Tensor, Tensor] = {}
         self.on_demand: set[Tensor | Opaque] = set()  # results of calls that are dropped unless used
         self.overwritten: set[Tensor] = set()  # results of calls that are operands, changed in place
-        self.reported: set[str] = set()
+        self.declined: dict[str, str] = {}
         self.alternatives: list[Call] = []
 
     def run(self, carried: int | None = None) -> Captured:
@@ -122,7 +122,9 @@ class _GraphLowering:
         constants = {key: item for key, item in self.constants.items() if key in used}
         program = Program((*self.inputs, *constants), steps, outputs, tuple(self.updates.items()))
         program = replace(program, alternatives=usable_calls(self.alternatives, program))
-        return Captured(program, tuple(constants.values()), self.builder.device)
+        return Captured(
+            program, tuple(constants.values()), self.builder.device, declined=(*self.declined.items(),)
+        )
 
     def take_inputs(self, nodes: list[fx.Node]) -> None:
         examples: list[Any] = [None if _is_effect_token(node) else node.meta.get("val") for node in nodes]
@@ -200,8 +202,8 @@ class _GraphLowering:
             del builder.steps[mark:]
             if self.strict and not _is_random(node.target):
                 raise UnsupportedOpError(builder.origin, str(reason)) from None
-            if op not in self.reported:
-                self.reported.add(op)
+            if op not in self.declined:
+                self.declined[op] = str(reason)
                 log.info("%s runs in ATen: %s", op, reason)
             return self.call_in_place(node) or self.call(node)
 

@@ -22,6 +22,7 @@ from tilewright.passes.plan.plan import Launch, Plan
 from tilewright.runtime import arena
 from tilewright.runtime.engine import Run, Runner
 from tilewright.runtime.wrapper_codegen import executable
+from tilewright.support.background import is_background
 from tilewright.support.cache import Cache
 from tilewright.support.cores import usable_cores
 
@@ -74,7 +75,10 @@ class CpuEngine:
         missing = [program for program, found in objects.items() if not found]
         cores = min(self.machine.threads, usable_cores())
         helpers = min(cores - 1, len(missing) // PROGRAMS_PER_HELPER, MOST_HELPERS)
-        compiled = compile_objects(map(self.emit, missing), self.target, helpers) if missing else []
+        if is_background():  # the other cores are serving
+            compiled = [compile_object(self.emit(program), self.target) for program in missing]
+        else:
+            compiled = compile_objects(map(self.emit, missing), self.target, helpers) if missing else []
         objects.update(zip(missing, compiled, strict=True))
         for program in missing:
             cache.store(keys[program], objects[program])

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -18,8 +17,6 @@ from tilewright.passes.schedule.size_buckets import Key, ranges_of
 from tilewright.runtime.dispatch import by_range
 from tilewright.runtime.engine import Run
 
-log = logging.getLogger("tilewright")
-
 
 def plan_program(program: Program, context: CompileContext) -> tuple[KernelGraph, Plan]:
     """The program's kernels, and their plan for the example's sizes. The target need not be able to run here."""
@@ -33,7 +30,7 @@ def plan_program(program: Program, context: CompileContext) -> tuple[KernelGraph
 def compile_program(
     program: Program, context: CompileContext, constants: Sequence[Any] = (), loops: bool = False
 ) -> Run:
-    """A function that runs the program. Each further range of symbolic sizes is planned at its first call.
+    """A function that runs the program. Each further range of symbolic sizes is planned once a call has met it.
 
     With `loops`, it runs once for each value of its first input that is less than the one given.
     """
@@ -48,16 +45,10 @@ def compile_program(
             replace(plan, loops=loops), constants, owns_inputs, context.options.cuda_graphs
         )
 
-    def build(key: Key) -> Run | None:
-        try:
-            return load(plan_range(graph, key, context))
-        except Exception:
-            if context.options.strict:
-                raise
-            log.warning("a range of sizes failed to compile, and keeps the first schedules", exc_info=True)
-            return None
+    def build(key: Key) -> Run:
+        return load(plan_range(graph, key, context))
 
-    return by_range(ranges_of(graph), load(first), build)
+    return by_range(ranges_of(graph), load(first), build, context.options.strict)
 
 
 def _compiled(body: Body, outer: Program, context: CompileContext) -> Run:

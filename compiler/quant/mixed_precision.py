@@ -70,6 +70,7 @@ def _allot(
     weights = {position: sample.inputs[position].detach() for position in wanted}
     for position, weight in weights.items():
         check_weight(wanted[position].name, weight, wanted[position].format)
+    assert sample.graph
     calibration = Calibration(sample.graph, sample.inputs)
     found = calibration.sensitivities({position: storage.arrangement for position, storage in wanted.items()})
     ladders = {i: _ladder(as_matrices(weights[i], wanted[i].arrangement), found[i]) for i in wanted}

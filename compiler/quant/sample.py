@@ -15,7 +15,7 @@ from tilewright.passes.quantise import QuantSpec
 class Sample:
     """One real call of the graph that a program was made from."""
 
-    graph: fx.GraphModule
+    graph: fx.GraphModule | None  # only where formats are to be chosen
     inputs: Sequence[Any]  # by position; None where a value is not known
     phase: str = "inference"  # or "forward" or "backward", in training
     # By each weight's name, since a backward graph must round as its forward did.

@@ -60,6 +60,10 @@ class SizeBuckets:
         return min(known, key=distance)
 
 
+def range_number(size: int) -> int:
+    return bisect_right(STARTS, size)
+
+
 def _nearest_size(symbol: Symbol, size: float) -> int:
     low, high = symbol.bounds
     return int(min(max(size, low), high))
@@ -77,7 +81,7 @@ def with_hints(kernel: Sized, wanted: Callable[[int], float]) -> Sized:
 
 def with_typical_hints(kernel: Sized) -> Sized:
     """A kernel or a program with each symbol's hint replaced by the typical size of its range."""
-    return with_hints(kernel, lambda hint: TYPICAL[bisect_right(STARTS, hint)])
+    return with_hints(kernel, lambda hint: TYPICAL[range_number(hint)])
 
 
 def ranges_of(optimised: KernelGraph) -> SizeBuckets:
