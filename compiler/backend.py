@@ -36,6 +36,7 @@ from tilewright.passes.quantise import QuantSpec
 from tilewright.quant.sample import Sample
 from tilewright.runtime.duals import tangents_of
 from tilewright.runtime.engine import Engine
+from tilewright.support.collector import collecting_seldom
 from tilewright.support.forks import fork_safe_lock
 from tilewright.tuning.tuner import Tuner
 
@@ -61,6 +62,7 @@ def backend(
     return compile_module(module, example_inputs, parse_options(options, mode))
 
 
+@collecting_seldom()
 def compile_module(
     module: fx.GraphModule,
     example_inputs: Sequence[Any],
@@ -87,6 +89,7 @@ def compile_module(
         graphs.append(graph)
         return compile_now(graph)
 
+    @collecting_seldom()
     def compile_now(graph: AtenGraph) -> Boxed:
         measured = graph.module if options.chooses_formats else None
         sample = Sample(measured, graph.values(values), graph.phase, decided)

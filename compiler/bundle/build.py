@@ -30,6 +30,7 @@ from tilewright.models.model import Model, ModelError, model_of, with_token_dims
 from tilewright.models.python_file import as_arguments
 from tilewright.options import OptionError, Options
 from tilewright.runtime.engine import device_target
+from tilewright.support.collector import collecting_seldom
 from tilewright.support.forks import fork_safe_lock
 from tilewright.support.targets import FAMILIES
 
@@ -113,6 +114,7 @@ def _as_model(model: Any, example_inputs: Any, dynamic: Mapping[str, Mapping[int
     return adapted(found) if is_pretrained(found.module) else found
 
 
+@collecting_seldom()
 def build(
     model: Model,
     options: Options,

@@ -25,7 +25,8 @@ from tilewright.capture.captured import Body
 from tilewright.cpu.engine import CpuEngine
 from tilewright.driver.context import CompileContext
 from tilewright.driver.optimise import optimise_program
-from tilewright.driver.planning import plan_kernels, plan_range
+from tilewright.driver.planning import plan_kernels
+from tilewright.driver.ranges import RangePlanner
 from tilewright.ir.expr import Tensor
 from tilewright.ir.index import hint
 from tilewright.ir.printer import to_text
@@ -34,7 +35,7 @@ from tilewright.options import Options
 from tilewright.passes.kernel.graph import KernelGraph
 from tilewright.passes.plan.plan import Plan
 from tilewright.passes.quant.packing import Packing
-from tilewright.passes.schedule.size_buckets import Key, SizeBuckets, ranges_of
+from tilewright.passes.schedule.size_buckets import Key, SizeBuckets
 from tilewright.quant.packer import dequantised
 from tilewright.quant.sample import Sample
 from tilewright.report.explain import layer_report
@@ -81,14 +82,15 @@ class BundleWriter:
             program = program_with(traced.program, {traced.signature.symbols[x]: n for x, n in fixed.items()})
             optimised = optimise_program(program, context)
             graph, constants = self._prepared(optimised)
-            plan, ranges = plan_kernels(graph, context), ranges_of(graph)
+            planner = RangePlanner(graph, context)
+            plan, ranges = planner.first, planner.ranges
             entry: dict[str, Any] = {"fixed": fixed, "ir": f"ir/{folder}/{number}", "constants": constants}
             entry |= {"kernels": len(plan.launches), "calls": len(plan.steps) - len(plan.launches)}
             entry["ranged"] = [symbol.name for symbol in ranges.symbols]
             keys = _other_keys(ranges) if native and self.all_ranges else ()
-            plans = {ranges.first: plan} | {key: plan_range(graph, key, context) for key in keys}
-            schedules = {key: x.schedules for key, x in plans.items()}
-            self.contents.files |= write_graph(graph, schedules, entry["ir"])
+            plans = {ranges.first: plan} | {key: planner.plan(key) for key in keys}
+            others = {key: planner.schedules(key) for key in keys}
+            self.contents.files |= write_graph(graph, plan.schedules, others, entry["ir"])
             if native:
                 entry["plans"] = list(zip(plans, native.add_plans(list(plans.values())), strict=True))
             else:
@@ -172,7 +174,10 @@ class BundleWriter:
         originals = dict(zip(self.traced.names, self.traced.constants, strict=True))
         packed = [(x, originals[x.name]) for x in optimised.prepare if isinstance(x, Packing)]
         self.dequantised[target] = {packing.name: dequantised(packing, weight) for packing, weight in packed}
-        return [dataclasses.asdict(layer_report(packing, weight)) for packing, weight in packed]
+        return [
+            dataclasses.asdict(layer_report(packing, weight, rounded=self.dequantised[target][packing.name]))
+            for packing, weight in packed
+        ]
 
 
 def _values_used(optimised: KernelGraph) -> dict[str, Tensor | Opaque]:

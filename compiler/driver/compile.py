@@ -9,22 +9,20 @@ from typing import Any
 from tilewright.capture.captured import Body
 from tilewright.driver.context import CompileContext
 from tilewright.driver.optimise import optimise_program
-from tilewright.driver.planning import plan_kernels, plan_range
+from tilewright.driver.ranges import RangePlanner
 from tilewright.ir.program import Program
-from tilewright.passes.kernel.graph import KernelGraph
 from tilewright.passes.plan.plan import Plan
-from tilewright.passes.schedule.size_buckets import Key, ranges_of
+from tilewright.passes.schedule.size_buckets import Key
 from tilewright.runtime.dispatch import by_range
 from tilewright.runtime.engine import Run
 
 
-def plan_program(program: Program, context: CompileContext) -> tuple[KernelGraph, Plan]:
-    """The program's kernels, and their plan for the example's sizes. The target need not be able to run here."""
-    graph = optimise_program(program, context)
-    plan = plan_kernels(graph, context)
+def plan_program(program: Program, context: CompileContext) -> tuple[RangePlanner, Plan]:
+    """The program's planner, and its plan for the example's sizes. The target need not be able to run here."""
+    planner = RangePlanner(optimise_program(program, context), context)
     if context.observe:
-        context.observe(plan, context.engine)
-    return graph, plan
+        context.observe(planner.first, context.engine)
+    return planner, planner.first
 
 
 def compile_program(
@@ -34,7 +32,7 @@ def compile_program(
 
     With `loops`, it runs once for each value of its first input that is less than the one given.
     """
-    graph, first = plan_program(program, context)
+    planner, first = plan_program(program, context)
     constants = [_compiled(x, program, context) if isinstance(x, Body) else x for x in constants]
     owns_inputs = context.sample is not None and context.sample.phase == "backward"
     # The function keeps what it needs for further ranges, which must not include the sample's tensors.
@@ -46,9 +44,9 @@ def compile_program(
         )
 
     def build(key: Key) -> Run:
-        return load(plan_range(graph, key, context))
+        return load(planner.plan(key))
 
-    return by_range(ranges_of(graph), load(first), build, context.options.strict)
+    return by_range(planner.ranges, load(first), build, context.options.strict)
 
 
 def _compiled(body: Body, outer: Program, context: CompileContext) -> Run:

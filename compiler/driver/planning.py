@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import replace
 
 from tilewright.costmodel.gpu import model as gpu_model
 from tilewright.costmodel.records import cache_states
@@ -19,7 +18,6 @@ from tilewright.passes.plan.plan import Plan, make_plan
 from tilewright.passes.plugins import overridden
 from tilewright.passes.schedule.lowered import LoweredKernel
 from tilewright.passes.schedule.precision import kernel_machines
-from tilewright.passes.schedule.size_buckets import Key, for_range
 from tilewright.passes.schedule.space import Schedule
 from tilewright.passes.target.machine import Machine
 from tilewright.runtime.engine import Engine
@@ -29,9 +27,16 @@ from tilewright.tuning.tuner import tuned_schedules
 
 
 def plan_kernels(
-    optimised: KernelGraph, context: CompileContext, given: Mapping[Kernel, Schedule] | None = None
+    optimised: KernelGraph,
+    context: CompileContext,
+    given: Mapping[Kernel, Schedule] | None = None,
+    lowered: dict[Kernel, LoweredKernel] | None = None,
 ) -> Plan:
-    """A graph's plan. A kernel takes its given schedule, or else its measured winner, or else the predicted one."""
+    """A graph's plan. A kernel takes its given schedule, or else its measured winner, or else the predicted one.
+
+    The kernels in `lowered` are taken as they are, and the others are added to it.
+    """
+    lowered = {} if lowered is None else lowered
     engine, options = context.engine, context.options
     cache, machines = Cache(), kernel_machines(optimised.instances, engine.machine)
     known = {**tuned_schedules(optimised, engine, options, context.tuner), **(given or {})}
@@ -61,15 +66,16 @@ def plan_kernels(
     for call in optimised.instances:
         if call.kernel not in chosen:
             with error_context(call.name, call.origins):
-                chosen[call.kernel] = scheduled(call.kernel)
+                chosen[call.kernel] = lowered.get(call.kernel) or scheduled(call.kernel)
     if engine.checks_spills and not overridden.get().schedule:
-        free = [kernel for kernel in states if kernel not in known and chosen[kernel].schedule != LIBRARY]
+        free = [x for x in states if x not in known and x not in lowered and chosen[x].schedule != LIBRARY]
         settled = sorted(f"{to_text(kernel)} {x.schedule}" for kernel, x in chosen.items())
         key = ("spills", engine.identity, cost_model().digest, *map(to_text, free), *settled)
         found = cache.remember(
             key, lambda: _without_spills(optimised, chosen, {x: machines[x] for x in free}, engine)
         )
         chosen |= zip(free, found, strict=True)
+    lowered |= chosen
     return make_plan(optimised, chosen)
 
 
@@ -104,9 +110,3 @@ def _steer(kernel: Kernel, schedule: Schedule, machine: Machine) -> Schedule:
             overrides.accepted.update(knobs)
             return wanted
     return schedule
-
-
-def plan_range(optimised: KernelGraph, key: Key, context: CompileContext) -> Plan:
-    """The plan for another range of sizes. Nothing is measured: a search covers what it can at the first compile."""
-    predicting = replace(context, options=replace(context.options, tune="predict"))
-    return plan_kernels(for_range(optimised, key), predicting)

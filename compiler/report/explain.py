@@ -79,12 +79,15 @@ def report_of(graphs: Sequence[tuple[Plan, Engine]], weights: tuple[WeightReport
     return Report(len(graphs), kernels, fallbacks, weights, decisions)
 
 
-def layer_report(packing: Packing, weight: torch.Tensor, name: str | None = None) -> WeightReport:
-    """The report on one quantised weight."""
+def layer_report(
+    packing: Packing, weight: torch.Tensor, name: str | None = None, rounded: torch.Tensor | None = None
+) -> WeightReport:
+    """The report on one quantised weight. `rounded` is its dequantised form, if that is at hand."""
     error = None
     if not is_freed(weight):
         original = weight.detach().double()
-        error = float((dequantised(packing, weight) - original).norm() / original.norm().clamp(min=1e-300))
+        rounded = dequantised(packing, weight) if rounded is None else rounded
+        error = float((rounded - original).norm() / original.norm().clamp(min=1e-300))
     return WeightReport(
         name=name or packing.name,
         format=packing.layout.format.name,

@@ -9,6 +9,7 @@ import threading
 from collections.abc import Callable
 from functools import partial
 
+from tilewright.support.collector import collecting_seldom
 from tilewright.support.forks import fork_safe_lock
 
 # Each torch op gives up the GIL. By default it would then wait 5 ms to get it back from a job.
@@ -52,7 +53,7 @@ def _work() -> None:
                 _thread = None
                 return
             key, job = next(iter(_jobs.items()))
-        with fork_safe_lock():
+        with fork_safe_lock(), collecting_seldom():
             interval = sys.getswitchinterval()
             sys.setswitchinterval(min(interval, SWITCH_SECONDS))
             job()

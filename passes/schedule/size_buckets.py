@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, TypeVar
 
 from tilewright.ir.expr import Tensor
 from tilewright.ir.index import Axis, Symbol
-from tilewright.ir.node import rewriter, walk
+from tilewright.ir.node import Rewriter, rewriter, walk
 from tilewright.ir.program import Call, Kernel, Opaque, Program
 
 if TYPE_CHECKING:
@@ -102,12 +102,17 @@ def for_range(optimised: KernelGraph, key: Key) -> KernelGraph:
     ranges = ranges_of(optimised)
     hints = dict(zip(ranges.symbols, ranges.hints(key), strict=True))
 
+    @cache
+    def rehinted(kernel: Kernel, *changes: tuple[Symbol, Symbol]) -> tuple[Kernel, Rewriter]:
+        rewrite = rewriter(replace=dict(changes))
+        return kernel.map(rewrite), rewrite
+
     def rehint(call: KernelCall) -> KernelCall:
         changed = {own: _hinted(own, hints.get(size, own.hint)) for own, size in call.sizes.items()}
-        rewrite = rewriter(replace=changed)
+        kernel, rewrite = rehinted(call.kernel, *changed.items())
         return replace(
             call,
-            kernel=call.kernel.map(rewrite),
+            kernel=kernel,
             operands={rewrite(tensor): operand for tensor, operand in call.operands.items()},
             sizes={changed[own]: size for own, size in call.sizes.items()},
         )

@@ -30,11 +30,13 @@ from tilewright.support.torch_ops import torch_op
 
 
 def write_graph(
-    graph: KernelGraph, by_range: Mapping[Key, Mapping[Kernel, Schedule]], folder: str
+    graph: KernelGraph,
+    schedules: Mapping[Kernel, Schedule],
+    others: Mapping[Key, Sequence[Schedule]],
+    folder: str,
 ) -> dict[str, bytes]:
-    """The files of a graph that has nothing left to prepare. The range of its example comes first."""
+    """The files of a graph that has nothing left to prepare. `others` has each call's schedule in further ranges."""
     writer = _Writer()
-    (_, schedules), *others = by_range.items()
     data: dict[str, Any] = {
         "inputs": writer.argument(graph.inputs),
         "steps": [writer.call(x) if isinstance(x, Call) else writer.kernel_call(x) for x in graph.steps],
@@ -43,9 +45,7 @@ def write_graph(
         "reasons": graph.reasons,
         "decisions": list(map(dataclasses.asdict, graph.decisions)),
         "schedules": [dict(schedules.get(kernel, {})) for kernel in writer.kernels],
-        "ranges": [
-            [key, [dict(chosen[x.kernel]) for x in for_range(graph, key).instances]] for key, chosen in others
-        ],
+        "ranges": [[key, list(map(dict, chosen))] for key, chosen in others.items()],
         "origins": [dataclasses.astuple(origin) for origin in writer.origins],
         "tensors": [[x.name, x.dtype.name, _sizes(x.shape), _sizes(x.strides)] for x in writer.tensors],
         "symbols": encode_symbols(x for x in walk(*graph.inputs) if isinstance(x, Symbol)),
