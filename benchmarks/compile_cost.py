@@ -2,23 +2,18 @@
 
 from __future__ import annotations
 
-import compileall
-import contextlib
 import shutil
-import tempfile
 import time
 from argparse import Namespace
 from collections.abc import Callable, Iterator
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
 from harness import GENERATED_ONLY, Row, checked_error, race, seconds_of
-from lanes import Lane, use_caches
+from lanes import use_caches
 from processes import in_fresh_process, peak_mib
 from torch import Tensor, nn
-from workloads import Workload, workloads
 
 import tilewright.autotune
 import tilewright.backend
@@ -93,34 +88,6 @@ def scaling(settings: Namespace) -> Iterator[Row]:
     for make, counts in SIZES.items():
         for count in counts if settings.only in make.__name__ else ():
             yield {"graph": make.__name__, "size": count, **in_fresh_process(_compile_cost, make, count)}
-
-
-def _first_call(workload: Workload, name: str, settings: Namespace) -> float | str:
-    with contextlib.closing(Lane(workload, name, settings)) as lane:
-        found = lane.ready()
-    return found.get("first call s", next(iter(found)))
-
-
-def first_call(settings: Namespace) -> Iterator[Row]:
-    """Seconds for the first call in a new process: with empty caches, and then in a second process.
-
-    `aot_eager` only traces, which every backend must. "share" is our time beyond that over Inductor's.
-    """
-    # An installed package has its bytecode.
-    for package in (tilewright, tilewright.ir, tilewright.passes, tilewright.costmodel, tilewright.autotune):
-        compileall.compile_dir(Path(package.__file__).parent, quiet=1)
-    names = {"aot_eager": "aot_eager", "tilewright freeze": "tilewright", "Inductor freezing": "Inductor"}
-    for workload in (x for x in workloads(settings.only) if not x.trains):
-        row: Row = {"workload": workload.name}
-        for name in (name for name in names if name in (settings.contenders or names)):
-            with tempfile.TemporaryDirectory() as folder:
-                empty = Namespace(**vars(settings) | {"work": Path(folder)})
-                for column in (names[name], f"{names[name]} again"):
-                    row[column] = _first_call(workload, name, empty)
-        if all(isinstance(row.get(column), float) for column in names.values()):
-            tracing = min(row["aot_eager"], row["aot_eager again"])
-            row["share"] = f"{(row['tilewright'] - tracing) / (row['Inductor'] - tracing):.0%}"
-        yield row
 
 
 def overhead(settings: Namespace) -> Iterator[Row]:

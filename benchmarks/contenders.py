@@ -110,6 +110,4 @@ OURS: dict[str, Callable[[Entry], Callable[..., Any]]] = {
     # It takes the winners of that search, apart from the library's kernels.
     "tilewright no library": partial(tilewright, freeze=True, library=False),
 }
-CONTENDERS = (
-    PEERS | OURS | {"aot_eager": lambda entry: torch.compile(entry.model, backend="aot_eager", dynamic=False)}
-)
+CONTENDERS = PEERS | OURS

@@ -13,6 +13,8 @@ import torch
 from harness import GENERATED_ONLY, Compiled, Row, checked_error, race
 from pretrained import MINILM, SMOLLM, load, tokens
 
+from tilewright.support import background
+
 FROZEN = {**GENERATED_ONLY, "freeze": True}
 
 
@@ -47,6 +49,7 @@ def shapes(settings: Namespace) -> Iterator[Row]:
         inputs = tokens(*shape)
         errors.append(checked_error(str(shape), dynamic.run(**inputs)[0], model(**inputs)[0]))
     yield {"tokens": f"{len(errors)} shapes", "compiles": dynamic.compiles, "error": max(errors)}
+    background.wait()
     for batch, length in timed:
         runners = {"eager": model, "static": Compiled(model, **FROZEN).run, "tilewright": dynamic.run}
         inputs = tokens(batch, length)

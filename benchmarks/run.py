@@ -16,6 +16,7 @@ from typing import Any
 
 import attention
 import compile_cost
+import compile_time
 import inference
 import lanes
 import layers
@@ -32,7 +33,7 @@ from processes import in_fresh_process, others_cpu_seconds
 
 Benchmark = Callable[[argparse.Namespace], Iterator[Row]]
 
-RACE = (racing.race, llama_cpp.decode, compile_cost.first_call, compile_cost.overhead)
+RACE = (racing.race, llama_cpp.decode, compile_cost.overhead)
 BENCHMARKS: dict[str, Benchmark] = {
     function.__name__: function
     for function in (
@@ -41,7 +42,8 @@ BENCHMARKS: dict[str, Benchmark] = {
         *(attention.attention, attention.attention_memory, attention.decoding),
         *(low_precision.gemv, low_precision.batches, low_precision.quality, low_precision.quantised_generate),
         *(layers.layers, layers.lengths, layers.convolution_training),
-        *(compile_cost.scaling, training.finetune, serving.threads),
+        *(compile_time.first_call, compile_time.bundles, compile_cost.scaling),
+        *(training.finetune, serving.threads, serving.requests),
     )
 }
 MAX_OTHER_CORES = 0.1
@@ -79,14 +81,12 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     race = [function.__name__ for function in RACE]
     parser.add_argument(
-        "names", nargs="*", default=race, help=f"by default the first four of: {', '.join(BENCHMARKS)}"
+        "names", nargs="*", default=race, help=f"by default the first three of: {', '.join(BENCHMARKS)}"
     )
     parser.add_argument(
         "--only", default="", metavar="A,B", help="workloads, or graphs of scaling, with these words"
     )
-    parser.add_argument(
-        "--contenders", nargs="+", choices=CONTENDERS, help="in race and first_call; by default all"
-    )
+    parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, help="in race; by default all")
     parser.add_argument("--budget", type=float, default=45, help="seconds for each of our searches")
     parser.add_argument(
         "--work", type=Path, default=Path("build/bench"), help="keeps what contenders compile"

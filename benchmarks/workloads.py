@@ -30,6 +30,12 @@ class Workload:
     kind: str
     tokens: tuple[int, int] | None = None  # an image otherwise
     dtype: torch.dtype = torch.float32
+    images: int = 1
+
+    def with_batch(self, least: int) -> Workload:
+        return replace(
+            self, images=least, tokens=self.tokens and (max(self.tokens[0], least), self.tokens[1])
+        )
 
     @property
     def trains(self) -> bool:
@@ -45,7 +51,7 @@ class Workload:
         inputs = (
             tokens(*self.tokens)
             if self.tokens
-            else {"pixel_values": torch.randn(1, 3, 224, 224).to(self.dtype)}
+            else {"pixel_values": torch.randn(self.images, 3, 224, 224).to(self.dtype)}
         )
         settings = {"use_cache": False} if self.kind == "AutoModelForCausalLM" else {}
         if self.trains:

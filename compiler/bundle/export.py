@@ -35,6 +35,7 @@ from tilewright.ir.index import Symbol
 from tilewright.ir.program import Program
 from tilewright.models.exported import first_line, quietly, user_inputs
 from tilewright.models.model import Model, ModelError
+from tilewright.support.progress import doing
 from tilewright.support.pytrees import Structure, flatten, map_tensors
 
 aten = torch.ops.aten
@@ -74,7 +75,7 @@ def trace_model(model: Model, strict: bool) -> Traced:
         if model.exported:
             exported, result = model.exported, _result_of(model.exported)
         else:
-            exported, result = _export(model)
+            exported, result = export_model(model)
         return _lower(model, exported, result, strict)
 
 
@@ -134,12 +135,14 @@ class _Flat(torch.nn.Module):
         return self.call(*tensors)
 
 
-def _export(model: Model) -> tuple[ExportedProgram, Structure]:
+def export_model(model: Model) -> tuple[ExportedProgram, Structure]:
+    """One `torch.export` of the model, and the structure of its result."""
     # torch takes a size of 1 to be fixed.
     wider = model.resized({name: max(size, 2) for name, size in model.sizes.items()})
     tensors = {name: x.detach().clone() for name, x in wider.tensors.items()}
     dynamic = tuple(dict.fromkeys(model.dims.get(name, ()), Dim.AUTO) for name in tensors)
     results: list[Structure] = []
+    doing("step 1 of 3, torch.export")
     try:
         with early_rules():  # torch's own rules fix the length of a recurrent layer's input
             exported = torch.export.export(
@@ -164,6 +167,7 @@ def place_of(error: BaseException) -> str:
 
 
 def _lower(model: Model, exported: ExportedProgram, result: Structure, strict: bool) -> Traced:
+    doing("step 2 of 3, decomposing")
     shapes = ShapeEnv()
     mode = FakeTensorMode(shape_env=shapes, allow_non_fake_inputs=True)
     symbols, parameters, inputs = _symbolic_inputs(model, exported, mode)
@@ -176,6 +180,7 @@ def _lower(model: Model, exported: ExportedProgram, result: Structure, strict: b
         node.meta |= {"input_path": name, "input_name": re.sub(r"\W", "_", name)}
         state.append(any(user.target is aten.copy_.default and user.args[0] is node for user in node.users))
     _allow_size_one(shapes, symbols.values())
+    doing("step 3 of 3, lowering")
     captured = lower(graph, strict=strict)
     if len(captured.program.outputs) != len(module.graph.output_node().args[0]):  # type: ignore[arg-type]
         raise ModelError(f"{model.name} changes an input's shape or storage in place, which a bundle can't")

@@ -19,6 +19,7 @@ from tilewright.ir.program import Call, Opaque, Program, tensors_in
 from tilewright.jit.target import named_targets
 from tilewright.passes.plan.plan import Plan
 from tilewright.passes.schedule.size_buckets import Key, SizeBuckets
+from tilewright.runtime.dispatch import RangePlans
 from tilewright.runtime.engine import Engine, Pinned, Run, device_target
 from tilewright.runtime.wrapper_codegen import executable
 from tilewright.support.forks import fork_safe_lock
@@ -145,28 +146,36 @@ class Graph:
         self.ranges = SizeBuckets((), ranged)
         self.stored = {tuple(key): name for key, name in entry["plans"]} if placement.native else {}
         self._runs: dict[Key, Run] = {}
+        self._loaded: dict[str, Run] = {}  # by the name of a stored plan, which ranges may share
+        self._rebuilt = RangePlans(self.ranges, self._rebuild)
 
     def run_for(self, sizes: Mapping[str, int]) -> Run:
         """The function of the plan that suits these sizes. It is loaded when it is first needed."""
         key = self.ranges.key([sizes[name] for name in self.entry["ranged"]])
+        if not self.stored:
+            return self._rebuilt.run_for(key)
         if key not in self._runs:
             with self.placement.lock:
-                nearest = self.ranges.nearest(key, list(self.stored)) if self.stored else key
-                if nearest not in self._runs:
-                    self._runs[nearest] = self._load(nearest)
-                self._runs[key] = self._runs[nearest]
+                name = self.stored[self.ranges.nearest(key, list(self.stored))]
+                self._runs[key] = self._loaded[name] = self._loaded.get(name) or self._load(name)
         return self._runs[key]
 
-    def _load(self, key: Key) -> Run:
-        native, engine = self.placement.native, self.placement.engine
-        if engine:
-            plan, options = self.plan(key, engine), self.placement.contents.manifest["options"]
-            run = engine.load_plan(plan, self.constants, cuda_graphs=options["cuda_graphs"])
-        else:
-            assert native
-            plan = native.plan(self.stored[key])
-            run = executable(plan, cast(Engine, native), self.constants)  # it has all that this takes
+    def _load(self, name: str) -> Run:
+        native = self.placement.native
+        assert native
+        plan = native.plan(name)
+        run = executable(plan, cast(Engine, native), self.constants)  # it has all that this takes
         return _with_own_results(run, plan, self.constants)
+
+    def _rebuild(self, key: Key) -> Run:
+        engine, options = self.placement.engine, self.placement.contents.manifest["options"]
+        assert engine
+        with self.placement.lock:
+            constants = self.constants
+        plan = self.plan(key, engine)
+        return _with_own_results(
+            engine.load_plan(plan, constants, cuda_graphs=options["cuda_graphs"]), plan, constants
+        )
 
     @cached_property
     def constants(self) -> Sequence[Any]:

@@ -29,6 +29,7 @@ from tilewright.passes.schedule.precision import MATRIX_PRODUCT
 from tilewright.passes.target.machine import Machine
 from tilewright.runtime.engine import Engine, device_target
 from tilewright.support.compare import EXACT, ROUNDED_ACTIVATIONS, TF32, TOLERANCES, errors_between
+from tilewright.support.progress import doing
 from tilewright.support.pytrees import map_tensors
 from tilewright.support.targets import is_cpu
 
@@ -163,11 +164,16 @@ class _Checker:
     def try_each_plan(self) -> None:
         """Compares with each stored plan. Any plan is right at any size, so small inputs serve for all."""
         graphs, sizes = self.build["graphs"], self.check.sizes[:2][-1]
-        for number in range(max(len(graph["plans"]) for graph in graphs) if sizes else 0):
-            only = [graph | {"plans": graph["plans"][: number + 1][-1:]} for graph in graphs]
+        distinct = [list({plan[1]: plan for plan in graph["plans"]}.values()) for graph in graphs]
+        for number in range(max(map(len, distinct)) if sizes else 0):
+            only = [
+                graph | {"plans": plans[: number + 1][-1:]}
+                for graph, plans in zip(graphs, distinct, strict=True)
+            ]
             self.compare(Placement(self.writer.contents, {**self.build, "graphs": only}, CPU), sizes)
 
     def compare(self, placement: Placement, sizes: Sizes) -> None:
+        doing(", ".join(f"{name} = {size}" for name, size in sizes.items()) or "the example")
         model, want = self._reference(sizes)
         bundle = Bundle(self.writer.contents)
         bundle.placements[placement.device] = placement

@@ -41,6 +41,7 @@ from tilewright.quant.sample import Sample
 from tilewright.report.explain import layer_report
 from tilewright.runtime.engine import Engine
 from tilewright.runtime.frozen_weights import Preparation
+from tilewright.support.progress import counted, doing
 
 MOST_POINTS = 1 << 14
 
@@ -80,7 +81,9 @@ class BundleWriter:
         # Decoding has a graph of its own, because one token fuses otherwise than many.
         for number, fixed in enumerate([{"length": 1}, {}] if self.is_causal else [{}]):
             program = program_with(traced.program, {traced.signature.symbols[x]: n for x, n in fixed.items()})
+            doing(f"graph {number + 1} of {1 + self.is_causal}, fusing")
             optimised = optimise_program(program, context)
+            doing("packing weights")
             graph, constants = self._prepared(optimised)
             planner = RangePlanner(graph, context)
             plan, ranges = planner.first, planner.ranges
@@ -88,7 +91,7 @@ class BundleWriter:
             entry |= {"kernels": len(plan.launches), "calls": len(plan.steps) - len(plan.launches)}
             entry["ranged"] = [symbol.name for symbol in ranges.symbols]
             keys = _other_keys(ranges) if native and self.all_ranges else ()
-            plans = {ranges.first: plan} | {key: planner.plan(key) for key in keys}
+            plans = {ranges.first: plan} | {key: planner.plan(key) for key in counted("planning range", keys)}
             others = {key: planner.schedules(key) for key in keys}
             self.contents.files |= write_graph(graph, plan.schedules, others, entry["ir"])
             if native:
@@ -173,7 +176,10 @@ class BundleWriter:
     def _formats(self, optimised: KernelGraph, target: str) -> list[dict[str, Any]]:
         originals = dict(zip(self.traced.names, self.traced.constants, strict=True))
         packed = [(x, originals[x.name]) for x in optimised.prepare if isinstance(x, Packing)]
-        self.dequantised[target] = {packing.name: dequantised(packing, weight) for packing, weight in packed}
+        self.dequantised[target] = {
+            packing.name: dequantised(packing, weight)
+            for packing, weight in counted("measuring weight", packed)
+        }
         return [
             dataclasses.asdict(layer_report(packing, weight, rounded=self.dequantised[target][packing.name]))
             for packing, weight in packed

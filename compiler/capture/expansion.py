@@ -15,7 +15,7 @@ import torch
 from torch import fx
 from torch._dispatch.python import enable_python_dispatcher
 from torch._guards import detect_fake_mode
-from torch._subclasses import FakeTensorMode
+from torch._subclasses import FakeTensor, FakeTensorMode
 from torch.fx._lazy_graph_module import _make_graph_module, _use_lazy_graph_module
 
 from tilewright.capture.errors import require
@@ -54,7 +54,7 @@ def expand(module: fx.GraphModule, examples: Sequence[Any]) -> tuple[fx.GraphMod
     """
     if not has_only_known_calls(module) or any(map(sets_a_mode, module.graph.nodes)):
         return None
-    mode = next((x.fake_mode for x in examples if isinstance(x, torch.Tensor)), None)
+    mode = next((x.fake_mode for x in examples if isinstance(x, FakeTensor)), None)
     try:
         with (
             mode or detect_fake_mode() or FakeTensorMode(),

@@ -28,7 +28,7 @@ def fix_module_floats(module: fx.GraphModule) -> None:
             _first_values.pop(key, None)
         if _first_values.setdefault(key, value) == value and all(x.target == "item" for x in node.users):
             for item in list(node.users):
-                item.replace_all_uses_with(guard_scalar(number))  # type: ignore[arg-type]
+                item.replace_all_uses_with(guard_scalar(number))
                 module.graph.erase_node(item)
     module.recompile()
 

@@ -21,7 +21,7 @@ def key_of(module: fx.GraphModule, inputs: Sequence[Any]) -> tuple[str, ...] | N
     if (
         not are_plain(inputs)
         or not has_only_known_calls(module)
-        or torch._C._autograd._top_saved_tensors_default_hooks(True)  # type: ignore[attr-defined]
+        or torch._C._autograd._top_saved_tensors_default_hooks(True)
     ):
         return None
     storages: dict[int, int] = {}
@@ -47,7 +47,7 @@ def _modes() -> list[Any]:
         (backends.mkldnn.enabled, backends.cudnn.enabled),
         torch.nn.attention._cur_sdpa_kernel_backends(),
         torch._functorch.config.get_hash(),
-        torch.fx.experimental._config.get_hash(),
+        torch.fx.experimental._config.backed_size_oblivious,
     ]
 
 

@@ -39,7 +39,7 @@ class Template:
 def signature_of(x: Any) -> Hashable:
     """All that tracing can know of a fake tensor or a symbolic number."""
     if not isinstance(x, torch.Tensor):
-        return type(x), expression(x)
+        return type(x).__name__, expression(x)
     require(x.layout is torch.strided and not x.is_nested, "a tensor without strides")
     # The stride of a dimension of size 1 says nothing of the memory, but can decide a result's strides.
     sizes = (*x.shape, *x.stride(), x.storage_offset())

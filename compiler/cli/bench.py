@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from tilewright.cli.common import JsonFlag, Result, WrongUse, guarded, stage, table, warn
+from tilewright.cli.common import JsonFlag, Result, WrongUse, guarded, table, warn
 from tilewright.cli.flags import Flags, ModelOrBundle, subject_of, with_flags
+from tilewright.cli.progress import stage
 from tilewright.support.units import duration, scaled
 
 if TYPE_CHECKING:

@@ -1,4 +1,4 @@
-"""What every command shares: errors, exit codes, `--json` and progress."""
+"""What every command shares: errors, exit codes, tables and `--json`."""
 
 from __future__ import annotations
 
@@ -8,7 +8,6 @@ import json
 import math
 import os
 import sys
-import time
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Annotated, Any
@@ -19,7 +18,6 @@ from tilewright.options import OptionError
 
 if TYPE_CHECKING:
     from rich.console import Console, RenderableType
-    from rich.progress import Progress
     from rich.table import Table
 
 FAILURE, WRONG_USE = 1, 2
@@ -138,26 +136,3 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
     for row in rows:
         result.add_row(*map(str, row))
     return result
-
-
-@contextlib.contextmanager
-def stage(description: str) -> Iterator[None]:
-    """Shows one step of long work: a spinner on a terminal, and a line on stderr in any case."""
-    from rich.text import Text
-
-    errors, start = console(stderr=True), time.perf_counter()
-    if not errors.is_terminal:
-        errors.print(f"{description} ...", soft_wrap=True)
-        yield
-        return
-    with errors.status(Text(description), refresh_per_second=4):
-        yield
-    errors.print(f"{description}: {time.perf_counter() - start:.1f} s", style="dim")
-
-
-def progress() -> Progress:
-    """Bars on stderr. They are drawn only at `update(..., refresh=True)`, so never during a timing."""
-    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
-
-    columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn()
-    return Progress(*columns, TimeElapsedColumn(), console=console(stderr=True), auto_refresh=False)

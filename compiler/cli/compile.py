@@ -9,8 +9,9 @@ import time
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-from tilewright.cli.common import JsonFlag, Result, WrongUse, flag, guarded, stage
+from tilewright.cli.common import JsonFlag, Result, WrongUse, flag, guarded
 from tilewright.cli.flags import Flags, ModelFile, compile_file, with_flags
+from tilewright.cli.progress import stage
 from tilewright.support.files import check_output, write_file
 from tilewright.support.targets import is_cpu
 from tilewright.support.units import scaled

@@ -17,7 +17,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from tilewright.cli.common import JsonFlag, Result, WrongUse, flag, guarded, stage, table, warn
+from tilewright.cli.common import JsonFlag, Result, WrongUse, flag, guarded, table, warn
+from tilewright.cli.progress import stage
 from tilewright.support.files import write_file
 from tilewright.support.units import duration
 

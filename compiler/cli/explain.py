@@ -6,8 +6,9 @@ import json
 from pathlib import Path
 from typing import Annotated
 
-from tilewright.cli.common import NO_VALUE, JsonFlag, Result, flag, guarded, stage
+from tilewright.cli.common import NO_VALUE, JsonFlag, Result, flag, guarded
 from tilewright.cli.flags import Flags, ModelOrBundle, subject_of, with_flags
+from tilewright.cli.progress import stage
 from tilewright.support.files import check_output, write_file
 
 

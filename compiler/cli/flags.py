@@ -18,7 +18,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from tilewright.bundle.options import bundle_options
-from tilewright.cli.common import NO_VALUE, WrongUse, flag, stage, warn
+from tilewright.cli.common import NO_VALUE, WrongUse, flag, warn
+from tilewright.cli.progress import stage
 from tilewright.options import Options
 
 if TYPE_CHECKING:

@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from tilewright.cli.common import FAILURE, JsonFlag, Result, flag, guarded, progress, table
+from tilewright.cli.common import FAILURE, JsonFlag, Result, flag, guarded, table
 from tilewright.cli.db import StorageOption
+from tilewright.cli.progress import progress
 from tilewright.support.units import duration
 
 if TYPE_CHECKING:

@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from tilewright.cli.common import JsonFlag, Result, WrongUse, flag, guarded, stage
+from tilewright.cli.common import JsonFlag, Result, WrongUse, flag, guarded
 from tilewright.cli.db import StorageOption, open_database
+from tilewright.cli.progress import stage
 
 if TYPE_CHECKING:
     from tilewright.costmodel.records import Record

@@ -25,6 +25,7 @@ from tilewright.runtime.wrapper_codegen import executable
 from tilewright.support.background import is_background
 from tilewright.support.cache import Cache
 from tilewright.support.cores import usable_cores
+from tilewright.support.progress import counted
 
 PROGRAMS_PER_HELPER = 6  # fewer are compiled before another process has started
 MOST_HELPERS = 7
@@ -78,7 +79,11 @@ class CpuEngine:
         if is_background():  # the other cores are serving
             compiled = [compile_object(self.emit(program), self.target) for program in missing]
         else:
-            compiled = compile_objects(map(self.emit, missing), self.target, helpers) if missing else []
+            compiled = (
+                compile_objects(map(self.emit, counted("emitting kernel", missing)), self.target, helpers)
+                if missing
+                else []
+            )
         objects.update(zip(missing, compiled, strict=True))
         for program in missing:
             cache.store(keys[program], objects[program])

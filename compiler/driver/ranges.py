@@ -29,13 +29,17 @@ SHARE_OF_CALL, SHARE_OF_KERNEL = 0.005, 0.06
 Forms = tuple[Kernel, ...]  # of one step's kernel: with this range's hints, and then as it has been lowered
 
 
+def _kernels(steps: Iterable[object]) -> tuple[Kernel, ...]:
+    return tuple(x.kernel for x in steps if isinstance(x, KernelCall))
+
+
 class RangePlanner:
     """Makes the plan of the example's range at once, and any other on request."""
 
     def __init__(self, graph: KernelGraph, context: CompileContext) -> None:
         self.ranges, self._graph, self._lowered = ranges_of(graph), graph, dict[Kernel, LoweredKernel]()
         self.first = plan_kernels(graph, context, lowered=self._lowered)
-        self._steps = {self.ranges.first: graph.steps}
+        self._steps, self._plans = {self.ranges.first: graph.steps}, {_kernels(graph.steps): self.first}
         # Nothing more is measured, and the sample's tensors must not stay alive.
         self._context = CompileContext(context.engine, replace(context.options, tune="predict"))
 
@@ -48,13 +52,17 @@ class RangePlanner:
         ]
         choices = self._choices(Counter(filter(None, forms)), wanted, tuned)
         steps = tuple(place[choices.get(x, 0)] for place, x in zip(places, forms, strict=True))
-        plan = plan_kernels(replace(wanted, steps=steps), self._context, lowered=self._lowered)
+        kernels = _kernels(steps)
+        if kernels not in self._plans:
+            self._plans[kernels] = plan_kernels(
+                replace(wanted, steps=steps), self._context, lowered=self._lowered
+            )
         self._steps[key] = steps
-        return plan
+        return self._plans[kernels]
 
     def schedules(self, key: Key) -> list[Schedule]:
         """The schedule of each call of a kernel, in a range that has been planned."""
-        return [self._lowered[x.kernel].schedule for x in self._steps[key] if isinstance(x, KernelCall)]
+        return [self._lowered[x].schedule for x in _kernels(self._steps[key])]
 
     def _choices(
         self, counts: Counter[Forms], wanted: KernelGraph, tuned: Iterable[Kernel]

@@ -25,6 +25,7 @@ from tilewright.jit import machine_code
 from tilewright.jit.machine_code import Processor
 from tilewright.jit.target import CpuTarget, host
 from tilewright.support.forks import fork_safe_lock
+from tilewright.support.progress import counted
 
 _NUMBERS = itertools.count()
 
@@ -87,7 +88,8 @@ def compile_objects(sources: Iterable[str], target: CpuTarget, helpers: int) -> 
             with contextlib.suppress(OSError, TypeError):
                 idle.put(helper := _start_helper())
                 stack.callback(_stop, helper)
-        return list(stack.enter_context(ThreadPoolExecutor(idle.qsize())).map(compile_one, sources))
+        pool = stack.enter_context(ThreadPoolExecutor(idle.qsize()))
+        return [x.result() for x in counted("machine code", [pool.submit(compile_one, x) for x in sources])]
 
 
 def _start_helper() -> subprocess.Popen[bytes]:

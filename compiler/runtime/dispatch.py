@@ -42,6 +42,7 @@ class RangePlans:
         with self._lock:
             if key in self.runs:
                 return
+            log.info("compiling for sizes near %s", self._ranges.hints(key))
             try:
                 self.runs[key] = self._build(key)
             except Exception as error:

@@ -69,7 +69,8 @@ class NativeWriter:
         """Stores the plans with their machine code, and returns the names of their files."""
         if self.engine.runs_here:  # it compiles in parallel
             self.engine.load_ahead(part.program for plan in plans for x in plan.launches for part in x.parts)
-        return list(map(self._add_plan, plans))
+        names = {key: self._add_plan(plan) for key, plan in {id(x): x for x in plans}.items()}
+        return [names[id(plan)] for plan in plans]
 
     def _add_plan(self, plan: Plan) -> str:
         def strip(item: Any) -> Any:
