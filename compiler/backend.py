@@ -20,7 +20,7 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from tilewright.capture.aot import AtenGraph, Boxed, Traced, trace
 from tilewright.capture.errors import UnsupportedOpError
-from tilewright.capture.floats import fix_module_floats
+from tilewright.capture.floats import fixed_module_floats
 from tilewright.capture.graph_cache import trace_or_recall
 from tilewright.capture.sizes import example
 from tilewright.capture.tangents import keeping_tangents
@@ -102,11 +102,11 @@ def compile_module(
         return _guarded_backward(compiled, graph, options) if graph.phase == "backward" else compiled
 
     try:
-        fix_module_floats(module)
         # A format's budget is measured on the ATen graph.
         recall = partial(trace_or_recall, settings=repr((options.strict, _searched_sizes(values, options))))
         capture = trace if options.chooses_formats else recall
-        traced = capture(module, example_inputs, compile_graph, library_attention)
+        with fixed_module_floats(module):
+            traced = capture(module, example_inputs, compile_graph, library_attention)
         if graphs and not any(map(_computes, graphs)):
             return module.forward
         return _guarded(traced, module, example_inputs, options)

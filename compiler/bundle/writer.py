@@ -214,7 +214,8 @@ def _other_keys(ranges: SizeBuckets) -> Sequence[Key]:
     keys = [tuple(n * bool(first) for n, first in zip(key, ranges.first, strict=True)) for key in diagonal]
     # Where all sizes grow together, the schedules soon stop changing.
     keys += [key for key in diagonal if math.prod(ranges.hints(key)) <= MOST_POINTS]
-    return [key for key in dict.fromkeys(keys) if key != ranges.first]
+    # The largest come first, since their code can serve smaller ones.
+    return sorted({*keys} - {ranges.first}, reverse=True)
 
 
 def _triton_source(plan: Plan, engine: Engine) -> str:

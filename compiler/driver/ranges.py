@@ -10,6 +10,7 @@ from typing import Any
 from tilewright.costmodel.records import cache_states
 from tilewright.driver.context import CompileContext
 from tilewright.driver.planning import plan_kernels
+from tilewright.ir.index import Axis, hint
 from tilewright.ir.program import Kernel
 from tilewright.passes.kernel.canonicalise import KernelCall
 from tilewright.passes.kernel.graph import KernelGraph
@@ -25,12 +26,21 @@ from tilewright.tuning.tuner import tuned_schedules
 CALL_SECONDS = 1e-4  # that a call of a model takes beside its kernels
 # New code must save both of these shares: of the whole call, and of the kernel's own time.
 SHARE_OF_CALL, SHARE_OF_KERNEL = 0.005, 0.06
+LONG_AXIS = 64
 
 Forms = tuple[Kernel, ...]  # of one step's kernel: with this range's hints, and then as it has been lowered
 
 
 def _kernels(steps: Iterable[object]) -> tuple[Kernel, ...]:
     return tuple(x.kernel for x in steps if isinstance(x, KernelCall))
+
+
+def _is_general_enough(lowered: Kernel, wanted: Kernel) -> bool:
+    """Whether code suits other hints. That for a short axis has small register tiles, whatever its schedule says."""
+    old, new = (
+        {x.name: hint(x.extent) for x in kernel.nodes if isinstance(x, Axis)} for kernel in (lowered, wanted)
+    )
+    return all(old.get(name, 0) >= min(extent, LONG_AXIS) for name, extent in new.items())
 
 
 class RangePlanner:
@@ -83,9 +93,10 @@ class RangePlanner:
 
         def choice(forms: Forms) -> int:
             kernel, own = forms[0], times[forms]
-            if len(own) == 1 or kernel in self._lowered or kernel in tuned:
+            usable = [n for n in own if n and (own[n] < least_gain or _is_general_enough(forms[n], kernel))]
+            if not usable or kernel in self._lowered or kernel in tuned:
                 return 0
-            best = min(list(own)[1:], key=own.__getitem__)
+            best = min(usable, key=own.__getitem__)
             needed = own[best] - max(least_gain, SHARE_OF_KERNEL * own[best])
             may_gain = counts[forms] * model.least_seconds(kernel, machine, states[kernel]) < needed
             return (

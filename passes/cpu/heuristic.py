@@ -65,7 +65,7 @@ class Heuristic:
         self.lanes = machine.lanes(self.dtype)
         self.panel = machine.panel_vectors * self.lanes
         # Hundreds of candidates ask the same few questions.
-        for name in ("_at_most", "_has_panels", "_operand_cycles", "_store_cycles"):
+        for name in ("_at_most", "_has_panels", "_is_on_integers", "_operand_cycles", "_store_cycles"):
             setattr(self, name, cache(getattr(self, name)))
 
     def schedule(self) -> dict[str, int]:

@@ -161,6 +161,14 @@ def test_more_layers_trace_no_more_calls(expanded, monkeypatch):
     assert counts[1] == 2 * counts[0] and expanded() == [True, True]
 
 
+def test_training_with_a_modules_floats_is_traced_once():
+    model, x = Block(), torch.randn(3, 5, 8)
+    traced = torch._dynamo.utils.counters["aot_autograd"]
+    before = traced["total"]
+    torch.testing.assert_close(torch.compile(model, backend="tilewright", dynamic=True)(x), model(x))
+    assert traced["total"] == before + 1
+
+
 def test_a_modules_float_is_a_constant_until_it_changes():
     class Scaled(nn.Module):
         def forward(self, x):
