@@ -27,7 +27,7 @@ from tilewright.capture.expansion import expand
 from tilewright.capture.lower import lower
 from tilewright.capture.origins import dotted_path
 from tilewright.capture.partition import partition
-from tilewright.capture.sizes import example
+from tilewright.capture.sizes import depends_on_data, example, note_unbacked_inputs
 
 _HAS_ADDRESS = re.compile(r"\d{9}")
 
@@ -84,6 +84,7 @@ def trace(
     library_attention: Collection[str] = (),
 ) -> Traced:
     """Traces a Dynamo graph. On the devices in `library_attention`, attention that needs gradients stays in ATen."""
+    note_unbacked_inputs([x.meta.get("example_value") for x in _placeholders(module)], example_inputs)
     names, training = input_paths(module), may_need_gradients(module, example_inputs)
     if not training and (graph := _expanded(module, example_inputs, names)):
         return with_alias_guard(unboxed(compile_graph(graph), graph), graph, module, example_inputs)
@@ -151,7 +152,7 @@ def are_plain(inputs: Sequence[Any]) -> bool:
 
     def is_plain(x: Any) -> bool:
         if type(x) not in (torch.Tensor, torch.nn.Parameter, FakeTensor):
-            return isinstance(x, torch.SymInt) and x.node.hint is not None
+            return isinstance(x, torch.SymInt) and not depends_on_data(x)
         return x.layout is torch.strided and not (x.is_nested or x.is_conj() or x.is_neg())
 
     return all(map(is_plain, inputs)) and not torch._C._are_functorch_transforms_active()

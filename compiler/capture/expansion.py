@@ -91,8 +91,12 @@ class _Expansion:
             update.meta = inputs[place].node.meta | {"val": placeholders[place].meta["val"]}
         results, variables = self._with_places(outputs_of(self.module))
         shared = {id(x.aliases) for x in inputs if isinstance(x.node.meta["val"], torch.Tensor)}
-        require(shared.isdisjoint(id(x.aliases) for x in variables), "a result that is a view of an input")
-        self.graph.output(tuple(filled(results, [x.node for x in variables])))
+        given = dict(zip(inputs, placeholders, strict=True))
+        require(
+            shared.isdisjoint(id(x.aliases) for x in variables if x not in given),
+            "a result that is a view of an input",
+        )
+        self.graph.output(tuple(filled(results, [given.get(x, x.node) for x in variables])))
         expanded = _make_graph_module(self.attributes, self.graph)
         self.graph.eliminate_dead_code()
         return expanded, written

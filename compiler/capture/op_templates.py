@@ -78,7 +78,7 @@ def trace_call(function: Callable[..., Any], arguments: Any, operands: Sequence[
     )
     require(not any("unbacked_bindings" in x.meta for x in module.graph.nodes), "a size that depends on data")
     examples = [x.meta["val"] if isinstance(x, fx.Node) else x for x in outputs_of(module)]
-    require(not free_unbacked_symbols(examples), "a size that depends on data")
+    require(free_unbacked_symbols(examples) <= free_unbacked_symbols(operands), "a size that depends on data")
     return Template(module, found[0], found[1], tuple(map(signature_of, examples)))
 
 

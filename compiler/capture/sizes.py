@@ -25,14 +25,36 @@ def expression(size: Any) -> Any:
 
 def example(size: int | torch.SymInt) -> int:
     """The value that a size had when the graph was traced. One that depends on data counts as small."""
-    if depends_on_data(size):
-        return 2
-    return size if isinstance(size, int) else int(size.node.hint)
+    return 2 if (value := _value_of(size)) is None else value
 
 
 def depends_on_data(size: int | torch.SymInt) -> bool:
     """Whether a size is unknown until run time. So is the ragged dimension of a nested tensor."""
-    return not isinstance(size, int) and (size.node.is_nested_int() or size.node.hint is None)
+    return _value_of(size) is None
+
+
+def _value_of(size: Any) -> int | None:
+    if isinstance(size, int):
+        return size
+    if size.node.is_nested_int():
+        return None
+    if size.node.hint is not None:
+        return int(size.node.hint)
+    shapes = size.node.shape_env
+    if not shapes.var_to_hint_override:
+        return None
+    symbols = size.node.expr.free_symbols
+    hints = {x: shapes.var_to_hint_override.get(x, shapes.backed_var_to_val.get(x)) for x in symbols}
+    return None if None in hints.values() else int(size.node.expr.subs(hints))
+
+
+def note_unbacked_inputs(fakes: Sequence[Any], inputs: Sequence[Any]) -> None:
+    """Gives each size that `mark_unbacked` has hidden its real value as a hint, which no guard reads."""
+    for fake, real in zip(fakes, inputs, strict=True):
+        if isinstance(fake, torch.Tensor) and not fake.is_nested:
+            for size, value in zip(fake.shape, real.shape, strict=True):
+                if depends_on_data(size) and isinstance(value, int) and expression(size).is_Symbol:
+                    size.node.shape_env.var_to_hint_override[expression(size)] = value
 
 
 def _positive(divisor: Idx) -> Idx:
@@ -93,7 +115,7 @@ class Sizes:
         if symbol.is_Symbol and symbol not in self._indices:
             limits = size.node.shape_env.var_to_range[symbol]
             low, high = (_finite(end) for end in (limits.lower, limits.upper))
-            self._indices[symbol] = Symbol(symbol.name, low, high, int(size.node.hint))
+            self._indices[symbol] = Symbol(symbol.name, low, high, example(size))
 
     def bind_all(self, sizes: Sequence[Any]) -> None:
         """Bind a tensor's sizes and strides, unless one is beyond us: an opaque input binds nothing."""

@@ -77,7 +77,8 @@ def a_change_of_shape(x, y):
 
 
 def returns_what_it_wrote(x, y):
-    return x.add_(y)
+    same = x.to(x.device)
+    return x * 2, x.add_(y), same, y.contiguous(), x * 2
 
 
 def autocast_inside(x, y):
@@ -93,13 +94,13 @@ EXPANDED = [
     the_same_tensor_under_two_names,
     equal_calls_on_other_values,
     a_dead_base,
+    returns_what_it_wrote,
 ]
 OTHERS = [
     a_write_through_a_view,
     a_view_of_what_is_written,
     a_write_through_a_view_of_an_input,
     a_change_of_shape,
-    returns_what_it_wrote,
     autocast_inside,
 ]
 
@@ -123,6 +124,13 @@ def test_a_write_to_one_of_two_inputs_that_share_memory(expanded):
     )
     torch.testing.assert_close((got, ours), (want, eagers))
     assert expanded() == [False]
+
+
+def test_an_input_that_is_returned_is_the_same_tensor():
+    x, y = torch.randn(2, 4, 3).unbind()
+    x, y = x.clone(), y.clone()
+    _, written, same, other, _ = Compiled(returns_what_it_wrote)(x, y)
+    assert written is x and same is x and other is y
 
 
 def test_equal_random_calls_draw_apart(expanded):
@@ -159,6 +167,24 @@ def test_more_layers_trace_no_more_calls(expanded, monkeypatch):
         assert {origin.module.partition(".")[0] for x in compiled.parts for origin in x.origins} >= {"0", "1"}
         counts.append(len(calls))
     assert counts[1] == 2 * counts[0] and expanded() == [True, True]
+
+
+@pytest.mark.parametrize("gradients", [False, True])
+def test_an_unbacked_size_runs_in_kernels_and_may_be_1(gradients):
+    model = nn.Sequential(nn.LayerNorm(8), nn.Linear(8, 8), nn.GELU()).requires_grad_(gradients)
+    compiled, counts = (
+        torch.compile(model, backend="tilewright", options={"strict": True}),
+        torch._dynamo.utils.counters["stats"],
+    )
+    before = counts["unique_graphs"]
+    for rows in (1, 70, 0, 3):
+        x = torch.randn(rows, 8)
+        torch._dynamo.decorators.mark_unbacked(x, 0)
+        got, want = compiled(x), model(x)
+        torch.testing.assert_close(got, want)
+        if gradients:
+            torch.testing.assert_close(*(torch.autograd.grad(y.sum(), model[1].weight) for y in (got, want)))
+    assert counts["unique_graphs"] == before + 1
 
 
 def test_training_with_a_modules_floats_is_traced_once():
