@@ -14,7 +14,7 @@ from torch import Tensor
 from torch._dynamo.exc import TorchDynamoException
 from torch.utils._pytree import tree_leaves
 
-from tilewright.driver import compile as driver
+from tilewright.driver.ranges import RangePlanner
 
 no_fallback = pytest.mark.filterwarnings("error::tilewright.faults.FallbackWarning")
 
@@ -35,13 +35,13 @@ def compiled(function, dynamic=None, fullgraph=False, **options):
 
 def record_plans(monkeypatch):
     """A list that gains the plan of each graph that is compiled, backward graphs too."""
-    plans, plan_kernels = [], driver.plan_kernels
+    plans, start = [], RangePlanner.__init__
 
-    def recording(*args):
-        plans.append(plan_kernels(*args))
-        return plans[-1]
+    def recording(planner, *args):
+        start(planner, *args)
+        plans.append(planner.first)
 
-    monkeypatch.setattr(driver, "plan_kernels", recording)
+    monkeypatch.setattr(RangePlanner, "__init__", recording)
     return plans
 
 

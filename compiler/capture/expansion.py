@@ -33,7 +33,7 @@ from tilewright.capture.sizes import SYMBOLIC
 
 log = logging.getLogger("tilewright")
 
-_ORIGIN = ("stack_trace", "nn_module_stack")
+_ORIGIN, _OWN = ("stack_trace", "nn_module_stack"), ("val", "original_aten")  # what lowering reads of a node
 
 
 @dataclass(eq=False)
@@ -60,6 +60,7 @@ def expand(module: fx.GraphModule, examples: Sequence[Any]) -> tuple[fx.GraphMod
             mode or detect_fake_mode() or FakeTensorMode(),
             enable_python_dispatcher(),
             _use_lazy_graph_module(True),
+            fx.traceback.preserve_node_meta(),
         ):
             return _Expansion(module).run(examples)
     except Exception as error:
@@ -170,11 +171,12 @@ class _Expansion:
                 name = f"{node.target}_{len(self.attributes)}"
                 self.attributes[name], copies[node] = getattr(part, node.target), self.graph.get_attr(name)
             elif node.op == "call_function":
-                arguments: Any = fx.map_arg((node.args, node.kwargs), copies.__getitem__)
-                copies[node] = self.graph.call_function(node.target, *arguments)
+                args, kwargs = fx.map_arg((node.args, node.kwargs), copies.__getitem__)
+                name = getattr(node.target, "overloadpacket", node.target).__name__
+                copies[node] = self.graph.create_node("call_function", node.target, args, kwargs, name)
             else:
                 continue
-            copies[node].meta = origin | {key: node.meta[key] for key in ("val",) if key in node.meta}
+            copies[node].meta = origin | {key: node.meta[key] for key in _OWN if key in node.meta}
         return fx.map_arg(outputs_of(part), copies.__getitem__)
 
 

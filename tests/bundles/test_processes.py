@@ -18,6 +18,7 @@ from against_eager import compiled, run_scripts
 from torch import nn
 
 import tilewright
+from tilewright.capture import op_templates
 from tilewright.runtime.engine import Pinned
 
 Pair = collections.namedtuple("Pair", "scaled total")
@@ -135,7 +136,7 @@ def test_three_threads_compile_while_another_runs_models(tally):
 
 def test_a_compiled_function_runs_in_the_middle_of_another_threads_trace(monkeypatch):
     served, x, results = torch.compile(lambda y: -y, backend="eager"), torch.randn(3), []
-    run = torch.fx.Interpreter.run
+    run = op_templates.filled
 
     def interrupted(*args, **kwargs):
         results.append(pool.submit(served, x).result(60))
@@ -143,7 +144,7 @@ def test_a_compiled_function_runs_in_the_middle_of_another_threads_trace(monkeyp
 
     with ThreadPoolExecutor(1) as pool:
         pool.submit(served, x).result()
-        monkeypatch.setattr(torch.fx.Interpreter, "run", interrupted)
+        monkeypatch.setattr(op_templates, "filled", interrupted)
         tilewright.compile(lambda y: y.cos(), x)
     torch.testing.assert_close(results[0], -x)
 

@@ -156,6 +156,28 @@ class Block(nn.Module):
         return x + F.scaled_dot_product_attention(y, y, y, scale=self.scale).transpose(1, 2).flatten(2)
 
 
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_the_kernels_are_those_of_aot_autograds_graph(dynamic, monkeypatch, tmp_path):
+    image = [
+        nn.Conv2d(3, 4, 3),
+        nn.BatchNorm2d(4),
+        nn.ReLU(inplace=True),
+        nn.GroupNorm(2, 4),
+        nn.Flatten(1, 2),
+    ]
+    model, x, kernels = nn.Sequential(*image, Block(), Block()).eval(), torch.randn(5, 3, 10, 10), []
+    for number, expand in enumerate((expansion.expand, lambda *_: None)):
+        torch._dynamo.reset()
+        monkeypatch.setenv("TILEWRIGHT_CACHE_DIR", str(tmp_path / str(number)))
+        monkeypatch.setattr(aot, "expand", expand)
+        compiled = Compiled(model)
+        if dynamic:
+            torch._dynamo.mark_dynamic(x, 0)
+        compiled(x)
+        kernels.append([part.kernel for part in compiled.parts])
+    assert kernels[0] == kernels[1]
+
+
 def test_more_layers_trace_no_more_calls(expanded, monkeypatch):
     calls, original, counts = [], expansion.trace_call, []
     monkeypatch.setattr(expansion, "trace_call", lambda *args: calls.append(1) or original(*args))
