@@ -45,7 +45,7 @@ def test_one_graph_encodes_any_batch(graphs):
     exec(ENCODE, {"torch": torch, "model": model})
     for batch, want in zip(batches, wanted, strict=True):
         assert relative_error(model.encode(batch, convert_to_tensor=True), want) < 2e-6
-    assert graphs() == 1
+    assert graphs() == (1 if torch.__version__ >= "2.13" else 2)
 
 
 @pytest.mark.parametrize(

@@ -115,7 +115,12 @@ class Sizes:
         if symbol.is_Symbol and symbol not in self._indices:
             limits = size.node.shape_env.var_to_range[symbol]
             low, high = (_finite(end) for end in (limits.lower, limits.upper))
-            self._indices[symbol] = Symbol(symbol.name, low, high, example(size))
+            # Under `backed_size_oblivious`, a guard may fix a symbol without replacing it. Shapes then mix the two.
+            value, guards = example(size), size.node.shape_env.guards
+            is_fixed = value < 2 and any(
+                sympy.Eq(symbol, value) in (x.expr, x.expr.canonical) for x in guards if x.expr.is_Equality
+            )
+            self._indices[symbol] = value if is_fixed else Symbol(symbol.name, low, high, value)
 
     def bind_all(self, sizes: Sequence[Any]) -> None:
         """Bind a tensor's sizes and strides, unless one is beyond us: an opaque input binds nothing."""
