@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import math
 import re
+import tempfile
 from argparse import Namespace
 from collections.abc import Callable, Iterator
 from functools import partial
+from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
 
 import torch
-from harness import GENERATED_ONLY, Compiled, Row, checked_error, time_in_turns
+from harness import GENERATED_ONLY, Compiled, Row, checked_error, seconds_of, time_in_turns
 from pretrained import SMOLLM, load
 
 import tilewright
@@ -212,6 +214,37 @@ def quality(settings: Namespace) -> Iterator[Row]:
     for name, options in cases:
         if re.search(settings.only, name):
             yield {"weights": name, **judge.of_options(**options)}
+
+
+@torch.no_grad()
+def calibration(settings: Namespace) -> Iterator[Row]:
+    """Bundles of SmolLM2, judged as in `quality`. They are calibrated on other topics of Python's documentation."""
+    judge = _Judge()
+    cases = {
+        "int4g32": {"weights": "int4g32"},
+        "int4g32, embedding int8g32, int8 activations": {
+            "weights": {"embed_tokens": "int8g32", "*": "int4g32"},
+            "activations": "int8",
+        },
+        "auto, 5, int8 activations": {"weights": "auto", "weight_bits": 5, "activations": "int8"},
+    }
+    # Some topics repeat parts of others.
+    judged = {line for name in TEXTS for line in topics[name].splitlines()}
+    lines = (
+        line
+        for name in sorted(topics)
+        for line in topics[name].splitlines()
+        if line not in judged or not line
+    )
+    with tempfile.TemporaryDirectory() as folder:
+        text, saved = Path(folder, "text.txt"), Path(folder, "model.tw")
+        text.write_text("\n".join(lines), "utf-8")
+        for name, options in cases.items():
+            if re.search(settings.only, name):
+                seconds, bundle = seconds_of(partial(tilewright.compile, SMOLLM, calibration=text, **options))
+                bundle.save(saved)
+                scores = judge.scores(lambda ids, bundle=bundle: bundle(ids).logits)
+                yield {"weights": name, "MB": saved.stat().st_size / 1e6, **scores, "compile s": seconds}
 
 
 @torch.no_grad()

@@ -41,7 +41,7 @@ BENCHMARKS: dict[str, Benchmark] = {
         *(inference.matmul, inference.shapes, inference.generate),
         *(attention.attention, attention.attention_memory, attention.decoding),
         *(low_precision.gemv, low_precision.batches, low_precision.quality, low_precision.quantised_generate),
-        *(layers.layers, layers.lengths, layers.convolution_training),
+        *(low_precision.calibration, layers.layers, layers.lengths, layers.convolution_training),
         *(compile_time.first_call, compile_time.bundles, compile_cost.scaling),
         *(training.finetune, serving.threads, serving.requests),
     )

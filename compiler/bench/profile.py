@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import statistics
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -19,7 +19,7 @@ from tilewright.measure.timing import now, take_turns
 from tilewright.passes.analysis.work import bytes_moved, flops, size_in_bytes
 from tilewright.passes.plan.plan import Launch, LibraryCall, Plan
 from tilewright.passes.target.gpus import GPUS
-from tilewright.report import Report, StoredValue, WeightReport
+from tilewright.report import Loss, Report, StoredValue, WeightReport
 from tilewright.report.explain import report_of
 from tilewright.runtime.wrapper_codegen import executable
 
@@ -93,7 +93,8 @@ class Profile:
         self.graph = self.placement.graph_for(self.sizes)
         self.plan = self.graph.plan(self.graph.ranges.first, self.engine)
         weights = tuple(WeightReport(**row | {"shape": tuple(row["shape"])}) for row in build["formats"])
-        self.report = report_of([(self.plan, self.engine)], weights)
+        loss = build.get("check", {}).get("loss")
+        self.report = replace(report_of([(self.plan, self.engine)], weights), loss=loss and Loss(**loss))
         self._given = self.plan.inputs[: len(bundle.signature.inputs)]
         self.steps = _steps(self.plan, self.report, {x.name for x in self.plan.inputs[len(self._given) :]})
         self.peaks: Peaks | None = None

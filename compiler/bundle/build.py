@@ -10,7 +10,7 @@ import warnings
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -20,6 +20,7 @@ from torch._subclasses import FakeTensorMode
 from tilewright.bundle.bundle import Bundle
 from tilewright.bundle.export import Traced, trace_model
 from tilewright.bundle.options import bundle_options
+from tilewright.bundle.samples import run_in_eager, split_samples, with_example_from
 from tilewright.bundle.strides import with_stride_symbols
 from tilewright.bundle.verify import Check, check_build
 from tilewright.bundle.writer import BundleWriter
@@ -28,6 +29,7 @@ from tilewright.models.exported import exported_model
 from tilewright.models.hugging_face import adapted, is_pretrained
 from tilewright.models.model import Model, ModelError, model_of, with_token_dims
 from tilewright.models.python_file import as_arguments
+from tilewright.models.samples import samples_of
 from tilewright.options import OptionError, Options
 from tilewright.runtime.engine import device_target
 from tilewright.support.collector import collecting_seldom
@@ -57,13 +59,15 @@ def compile(
     example_inputs: Any = None,
     *,
     dynamic: Mapping[str, Mapping[int, str]] | None = None,
+    calibration: Any = None,
     **options: Any,
 ) -> Bundle:
     """Compile a model for inference and check it. Call the result as you would the model, or `.save(path)` it.
 
     `model` is a module, a function, an `ExportedProgram`, or a file or ID that `tilewright compile` takes.
     `example_inputs` is a tensor, a tuple of arguments or a dict of keyword arguments. `dynamic` names the
-    dimensions that may vary, as in `{"x": {0: "batch"}}`. `target` may be a list.
+    dimensions that may vary, as in `{"x": {0: "batch"}}`. `target` may be a list. `calibration` is
+    a list of sample inputs, or a file of text or tensors, to which the rounding of weights is fitted.
     """
     target = options.pop("target", None)
     targets = [target] if isinstance(target, str) or not isinstance(target, Sequence | None) else target or ()
@@ -72,7 +76,7 @@ def compile(
     with fork_safe_lock(compile_lock):
         if threading.current_thread() is not threading.main_thread():
             _keep_fake_device_guard()
-        built = build(_as_model(model, example_inputs, dynamic), parsed, targets)
+        built = build(_as_model(model, example_inputs, dynamic), parsed, targets, calibration=calibration)
     for note in (*built.notes, *(gap for check in built.checks for gap in check.unchecked)):
         warnings.warn(note, BundleWarning, stacklevel=2)
     return built.bundle
@@ -123,6 +127,7 @@ def build(
     overrides: AbstractContextManager[None] | None = None,
     all_ranges: bool = True,
     strided: Sequence[str] = (),
+    calibration: Any = None,
 ) -> Built:
     """Traces, compiles and checks a model.
 
@@ -130,12 +135,18 @@ def build(
     Without `all_ranges`, code is scheduled only for the example's sizes, which is enough to look at it.
     Kernels take the strides of the inputs named in `strided` as arguments.
     """
+    if calibration is not None and not options.weights:
+        raise OptionError("`calibration` needs the option 'weights'")
+    samples = [] if calibration is None else samples_of(model, calibration)
     with stage(f"Tracing {model.name}"):
         model, traced, notes = _trace(model, options.strict)
     traced = with_stride_symbols(traced, strided) if strided else traced
     device = next((x.device for x in model.tensors.values()), torch.device("cpu"))
     targets = list(dict.fromkeys(map(full_name, targets or [device_target(device)])))
-    writer = BundleWriter(model.name, traced, options, model.step is not None, all_ranges)
+    fitted, judged = split_samples(samples)
+    traced = with_example_from(traced, model, fitted)
+    run_samples = partial(run_in_eager, fitted, traced) if fitted else None
+    writer = BundleWriter(model.name, traced, options, model.step is not None, all_ranges, run_samples)
     with overrides or contextlib.nullcontext():
         for target in targets:
             with stage(f"Compiling for {target}"):
@@ -143,7 +154,7 @@ def build(
     checks = []
     for entry in writer.contents.manifest["builds"]:
         with stage(f"Checking {entry['target']}"):
-            checks.append(check_build(writer, model, entry))
+            checks.append(check_build(writer, model, entry, judged))
         entry["check"] = dataclasses.asdict(checks[-1])
     if options.weights and not any(writer.dequantised.values()):
         notes.append("the model has no weight matrices that the format applies to, so nothing is quantised")

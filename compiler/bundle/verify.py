@@ -14,6 +14,8 @@ from tilewright.bundle.bundle import CPU, Bundle
 from tilewright.bundle.export import place_of
 from tilewright.bundle.format.graph import read_graph
 from tilewright.bundle.loader import Entry, Placement, planning_engine
+from tilewright.bundle.loss import loss_between
+from tilewright.bundle.samples import Judged
 from tilewright.bundle.signature import InputError
 from tilewright.bundle.writer import BundleWriter
 from tilewright.ir.dtypes import DType
@@ -27,6 +29,7 @@ from tilewright.passes.analysis.work import flops
 from tilewright.passes.kernel.canonicalise import KernelCall
 from tilewright.passes.schedule.precision import MATRIX_PRODUCT
 from tilewright.passes.target.machine import Machine
+from tilewright.report import Loss
 from tilewright.runtime.engine import Engine, device_target
 from tilewright.support.compare import EXACT, ROUNDED_ACTIVATIONS, TF32, TOLERANCES, errors_between
 from tilewright.support.progress import doing
@@ -55,28 +58,31 @@ class Check:
     error: float | None = None  # the largest; None if nothing could be run
     sizes: list[Sizes] = field(default_factory=list)
     unchecked: list[str] = field(default_factory=list)
+    loss: Loss | None = None  # where weights are quantised
 
 
 @torch.no_grad()
-def check_build(writer: BundleWriter, model: Model, build: Entry) -> Check:
+def check_build(writer: BundleWriter, model: Model, build: Entry, judged: Judged | None = None) -> Check:
     """Checks a build, or raises `CheckError`. A size of 1 at which it is wrong is taken out of the signature."""
     target = build["target"]
     engine = planning_engine(target)
     devices = (engine.device, *(x.device for x in model.tensors.values()))
     gpu = next((planning_engine(device_target(x)).machine for x in devices if x.type == "cuda"), None)
     checker = _Checker(writer, model, build, gpu)
-    contents, host = writer.contents, planning_engine("cpu")
+    if not engine.runs_here:
+        placement = Placement(writer.contents, build, CPU, planning_engine("cpu"))
+    else:
+        placement = Placement(writer.contents, build, engine.device, None if is_cpu(target) else engine)
     with checker.replaced(writer.dequantised[target]), torch.random.fork_rng(devices=[]):
+        checker.try_sizes(placement)
         if not engine.runs_here:
-            on_host = Placement(contents, build, CPU, host)
-            checker.try_sizes(on_host)
-            gap = _NOT_RUN.format(target) if is_cpu(target) else _without_a_gpu(checker, on_host, engine)
+            gap = _NOT_RUN.format(target) if is_cpu(target) else _without_a_gpu(checker, placement, engine)
             checker.check.unchecked.append(gap)
         elif is_cpu(target):
-            checker.try_sizes(Placement(contents, build, CPU))
             checker.try_each_plan()
-        else:
-            checker.try_sizes(Placement(contents, build, engine.device, engine))
+    if build["formats"]:
+        with torch.random.fork_rng(devices=[]):
+            checker.check.loss = checker.loss(placement, judged)
     return checker.check
 
 
@@ -175,11 +181,7 @@ class _Checker:
     def compare(self, placement: Placement, sizes: Sizes) -> None:
         doing(", ".join(f"{name} = {size}" for name, size in sizes.items()) or "the example")
         model, want = self._reference(sizes)
-        bundle = Bundle(self.writer.contents)
-        bundle.placements[placement.device] = placement
-        run = _in_steps(bundle) if bundle.is_causal else bundle
-        state = map(placement.weight, self.writer.contents.manifest["state"])
-        errors, check = errors_between(self._call(run, model, state, placement.device), want), self.check
+        errors, check = errors_between(self._ours(placement, model), want), self.check
         if max(errors.values(), default=0) > check.tolerance:
             errors = self._beyond_noise(errors, model, want)
         if wrong := [path for path, error in errors.items() if not error <= check.tolerance]:
@@ -192,6 +194,22 @@ class _Checker:
             check.error = max(*errors.values(), check.error or 0.0)
         if sizes not in check.sizes:
             check.sizes.append(sizes)
+
+    def loss(self, placement: Placement, judged: Judged | None) -> Loss:
+        """Against the model with its own weights: on a sample if the bundle takes it, and else on the example."""
+        model, inputs = judged or (self.model, "the example inputs")
+        try:
+            return loss_between(self._ours(placement, model), self._eager(model), inputs)
+        except InputError:
+            if not judged:
+                raise
+            return self.loss(placement, None)
+
+    def _ours(self, placement: Placement, model: Model) -> Any:
+        bundle = Bundle(self.writer.contents)
+        bundle.placements[placement.device] = placement
+        state = map(placement.weight, self.writer.contents.manifest["state"])
+        return self._call(_in_steps(bundle) if bundle.is_causal else bundle, model, state, placement.device)
 
     def _reference(self, sizes: Sizes) -> tuple[Model, Any]:
         if repr(sizes) not in self._references:

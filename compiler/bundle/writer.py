@@ -6,7 +6,7 @@ import dataclasses
 import importlib.metadata
 import math
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -36,7 +36,8 @@ from tilewright.passes.kernel.graph import KernelGraph
 from tilewright.passes.plan.plan import Plan
 from tilewright.passes.quant.packing import Packing
 from tilewright.passes.schedule.size_buckets import Key, SizeBuckets
-from tilewright.quant.packer import dequantised
+from tilewright.quant.calibration import calibrated
+from tilewright.quant.packer import dequantised, moved
 from tilewright.quant.sample import Sample
 from tilewright.report.explain import layer_report
 from tilewright.runtime.engine import Engine
@@ -50,10 +51,17 @@ class BundleWriter:
     """Collects a bundle's contents. Graphs and targets share each weight whose bytes are the same."""
 
     def __init__(
-        self, name: str, traced: Traced, options: Options, is_causal: bool, all_ranges: bool
+        self,
+        name: str,
+        traced: Traced,
+        options: Options,
+        is_causal: bool,
+        all_ranges: bool,
+        run_samples: Callable[[], object] | None,
     ) -> None:
         self.traced, self.options, self.is_causal = traced, options, is_causal
-        self.all_ranges = all_ranges
+        self.all_ranges, self._run_samples = all_ranges, run_samples
+        self._fitted: dict[Hashable, torch.Tensor] = {}
         manifest: dict[str, Any] = {
             "tilewright": importlib.metadata.version("tilewright"),
             "name": name,
@@ -113,6 +121,7 @@ class BundleWriter:
         labels = dict(zip(declared, traced.names, strict=True))
         used = _values_used(optimised)
         if optimised.prepare:
+            values |= {packing.source.name: x for packing, x in self._to_pack(optimised).items()}
             host = planning_engine("cpu")
             steps = plan_kernels(replace(optimised, steps=()), CompileContext(host)).prepare
             preparation = Preparation(steps, host, used.keys())
@@ -124,6 +133,21 @@ class BundleWriter:
         visible = {name: x for name, x in optimised.visible.items() if name in used or name not in declared}
         graph = replace(optimised, inputs=(*optimised.inputs[:count], *inputs), prepare=(), visible=visible)
         return graph, constants
+
+    def _originals(self, optimised: KernelGraph) -> dict[Packing, torch.Tensor]:
+        weights = dict(zip(self.traced.names, self.traced.constants, strict=True))
+        return {x: weights[x.name] for x in optimised.prepare if isinstance(x, Packing)}
+
+    def _to_pack(self, optimised: KernelGraph) -> dict[Packing, torch.Tensor]:
+        """The weights to quantise, or their calibrated stand-ins, which graphs and targets share."""
+        weights = self._originals(optimised)
+        if not self._run_samples:
+            return weights
+        keys = {x: (x.name, x.arrangement, x.layout.format, x.layout.rotated) for x in weights}
+        new = {x: weight for x, weight in weights.items() if keys[x] not in self._fitted}
+        for packing, fitted in calibrated(new, self._run_samples).items():
+            self._fitted[keys[packing]] = moved(fitted, _laid_out(fitted, packing.source))
+        return {x: self._fitted[key] for x, key in keys.items()}
 
     def _constant(self, name: str, value: Any, declared: Any) -> Any:
         if isinstance(value, Body):
@@ -174,16 +198,13 @@ class BundleWriter:
         return name
 
     def _formats(self, optimised: KernelGraph, target: str) -> list[dict[str, Any]]:
-        originals = dict(zip(self.traced.names, self.traced.constants, strict=True))
-        packed = [(x, originals[x.name]) for x in optimised.prepare if isinstance(x, Packing)]
-        self.dequantised[target] = {
-            packing.name: dequantised(packing, weight)
-            for packing, weight in counted("measuring weight", packed)
-        }
-        return [
-            dataclasses.asdict(layer_report(packing, weight, rounded=self.dequantised[target][packing.name]))
-            for packing, weight in packed
-        ]
+        originals, sources, reports = self._originals(optimised), self._to_pack(optimised), []
+        self.dequantised[target] = {}
+        for packing, weight in counted("measuring weight", originals.items()):
+            rounded = dequantised(packing, sources[packing]).to(weight.device)
+            self.dequantised[target][packing.name] = rounded
+            reports.append(dataclasses.asdict(layer_report(packing, weight, rounded=rounded)))
+        return reports
 
 
 def _values_used(optimised: KernelGraph) -> dict[str, Tensor | Opaque]:

@@ -141,5 +141,6 @@ def _summary(built: Built, paths: list[Path], seconds: float) -> Result:
         if check.error is not None:
             shapes = f" at {len(check.sizes)} shapes" * (len(check.sizes) > 1)
             lines.append(f"    checked against {check.against}{shapes}: relative error {check.error:.1e}")
+        lines += [f"    {check.loss}"] * bool(check.loss)
         lines += [f"    not checked: {gap}" for gap in check.unchecked]
     return Result(data, *lines)

@@ -73,6 +73,9 @@ class Flags:
     activations: Annotated[
         str | None, flag("Round the other operand of such weights: int8 or fp8.", "TYPE")
     ] = None
+    calibrate: Annotated[
+        Path | None, flag("Fit the rounding of weights to sample text or tensors.", "FILE")
+    ] = None
     hadamard: Annotated[bool | None, flag("Rotate activations before they are rounded.")] = None
     weight_bits: Annotated[float | None, flag("For auto: the mean bits of a weight.", "N")] = None
     weight_error: Annotated[float | None, flag("For auto: the relative error of the result.", "E")] = None
@@ -144,6 +147,8 @@ def compile_file(file: str, flags: Flags, all_ranges: bool, strided: Sequence[st
     settings, targets = _settings(flags), flags.target or []
     if not (file.lower().count(".py") and flags.weights):  # such a file may register its own format
         bundle_options(settings, targets)
+    if flags.calibrate and not flags.weights:
+        raise WrongUse("--calibrate needs --weights")
     check_kind(file)
     with stage(f"Opening {file}"):
         from tilewright.bundle.build import build
@@ -158,7 +163,9 @@ def compile_file(file: str, flags: Flags, all_ranges: bool, strided: Sequence[st
     try:
         with steered():  # it refuses an unknown pass
             options = bundle_options(settings, targets)
-        built = build(model, options, targets, stage, steered(knobs, decisions), all_ranges, strided)
+        built = build(
+            model, options, targets, stage, steered(knobs, decisions), all_ranges, strided, flags.calibrate
+        )
     except OverrideError as error:
         raise WrongUse(str(error)) from None
     for note in built.notes:

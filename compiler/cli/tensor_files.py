@@ -1,15 +1,13 @@
-"""Tensors in `.npy`, `.npz` and `.safetensors` files. No pickle is ever read."""
+"""A bundle's inputs and results, in `.npy`, `.npz` and `.safetensors` files."""
 
 from __future__ import annotations
 
-import re
 import zipfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
-import safetensors.torch
 import torch
 
 from tilewright.bundle.bundle import Bundle
@@ -18,6 +16,7 @@ from tilewright.bundle.signature import InputError, type_name
 from tilewright.cli.common import WrongUse
 from tilewright.support.files import write_file
 from tilewright.support.pytrees import Record, flatten
+from tilewright.support.tensor_files import read_tensors
 
 
 def read_inputs(bundle: Bundle, files: list[tuple[str | None, Path]]) -> dict[str, Any]:
@@ -42,22 +41,6 @@ def read_inputs(bundle: Bundle, files: list[tuple[str | None, Path]]) -> dict[st
         raise ValueError(f"got {len(given) + len(unnamed)} tensors, but expected {expected}")
     given |= zip(left, unnamed, strict=False)
     return {name: converted(name, x, types[name]) if name in types else x for name, x in given.items()}
-
-
-def read_tensors(path: Path) -> list[tuple[str | None, torch.Tensor]]:
-    """The tensors in a file, each with its name if the file gives it one."""
-    try:
-        if path.suffix.lower() == ".safetensors":
-            return list(safetensors.torch.load_file(path).items())
-        loaded = np.load(path, allow_pickle=False)
-        arrays = {"arr_0": loaded} if isinstance(loaded, np.ndarray) else dict(loaded)
-        tensors = {name: torch.from_numpy(x.astype(x.dtype.newbyteorder("="))) for name, x in arrays.items()}
-        return [(None if re.fullmatch(r"arr_\d+", name) else name, x) for name, x in tensors.items()]
-    except OSError:
-        raise
-    except Exception as error:
-        reason = "it holds something else, or Python objects" if "pickle" in str(error) else str(error)
-        raise ValueError(f"{path} is not a whole {path.suffix.lower()} file of numbers: {reason}") from error
 
 
 def converted(name: str, tensor: torch.Tensor, dtype: torch.dtype | None) -> Any:

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import torch
 import torch.nn.functional as F
+from torch.utils.weak import WeakIdKeyDictionary
 
 from tilewright.ir.arithmetic import torch_dtype
 from tilewright.passes.quant.formats import PER_TENSOR, Format, FormatError, Half, Plane, Scale, Table
@@ -16,6 +17,8 @@ from tilewright.quant.rounding import Rounded, round_to, values_of
 _CHUNK = 1 << 19  # values that are rounded at once, so that the temporaries stay in cache
 
 Allocator = Callable[[int, torch.dtype], torch.Tensor]
+
+_given_codes: WeakIdKeyDictionary = WeakIdKeyDictionary()
 
 
 def as_matrices(weight: torch.Tensor, arrangement: DimRoles) -> torch.Tensor:
@@ -41,7 +44,28 @@ def rotate(matrices: torch.Tensor) -> torch.Tensor:
         return (blocks @ (hadamard / math.sqrt(ROTATED_BLOCK))).flatten(-2)
 
 
+def standing_for(rounded: Rounded, packing: Packing, like: torch.Tensor) -> torch.Tensor:
+    """A weight with the values of some codes, which packs to those codes and is not rounded again."""
+    weight = _as_values([rounded], packing, like)
+    _given_codes[weight] = rounded
+    return weight
+
+
+def moved(stand_in: torch.Tensor, copy: torch.Tensor) -> torch.Tensor:
+    """Makes a copy of a stand-in, with other strides or on another device, stand for the same codes."""
+    _given_codes[copy] = Rounded._make(x if x is None else x.to(copy.device) for x in _given_codes[stand_in])
+    return copy
+
+
+def _as_values(rows: Iterable[Rounded], packing: Packing, like: torch.Tensor) -> torch.Tensor:
+    values = torch.cat([values_of(x, packing.layout.format, 2) for x in rows], 1)
+    return as_weight(rotate(values) if packing.layout.rotated else values, packing.arrangement, like)
+
+
 def _rounded_rows(packing: Packing, weight: torch.Tensor) -> Iterator[tuple[slice, Rounded]]:
+    if weight in _given_codes:
+        yield slice(0, None), _given_codes[weight]
+        return
     layout, matrices = packing.layout, as_matrices(weight, packing.arrangement)
     stack, rows, depth = layout.shape
     at_once = layout.format.group == PER_TENSOR or layout.format.scale is Scale.E4M3
@@ -123,6 +147,6 @@ def _words(codes: torch.Tensor, layout: BitLayout, plane: Plane) -> torch.Tensor
 
 def dequantised(packing: Packing, weight: torch.Tensor) -> torch.Tensor:
     """The weight that the kernels compute with, in the original's shape and type."""
-    layout = packing.layout
-    values = torch.cat([values_of(x, layout.format, 2) for _, x in _rounded_rows(packing, weight)], 1)
-    return as_weight(rotate(values) if layout.rotated else values, packing.arrangement, weight)
+    if weight in _given_codes:
+        return weight
+    return _as_values((x for _, x in _rounded_rows(packing, weight)), packing, weight)

@@ -32,7 +32,7 @@ def round_to(x: torch.Tensor, format: Format, dim: int) -> Rounded:
     if isinstance(element, Half):
         return Rounded(x.to(torch_dtype(element.dtype)))
     length = x.shape[dim]
-    groups = _grouped(x.float(), format.group_size(length), dim)
+    groups = grouped(x.float(), format.group_size(length), dim)
     within = list(range(groups.dim())) if format.group == PER_TENSOR else [dim + 1]
     offsets = tensor_scale = None
     if format.scale is Scale.POWER:
@@ -40,14 +40,14 @@ def round_to(x: torch.Tensor, format: Format, dim: int) -> Rounded:
     elif format.scale is Scale.E4M3:
         wanted = groups.abs().amax(within, keepdim=True) / element.largest
         tensor_scale = wanted.amax() / E4M3.largest
-        scales = _float_codes(wanted / _nonzero(tensor_scale), E4M3)
+        scales = _float_codes(wanted / nonzero(tensor_scale), E4M3)
     elif format.has_offset:
         assert isinstance(element, Integer)
         scales, offsets = _fit_with_offset(groups, within, element)
         groups = groups - offsets.float()
     else:
         scales = _fit(groups, within, element)
-    codes = _codes(groups / _nonzero(_scale_values(scales, tensor_scale, format)), element)
+    codes = nearest_codes(groups / nonzero(scale_values(scales, tensor_scale, format)), element)
     return Rounded(
         codes.flatten(dim, dim + 1).narrow(dim, 0, length),
         scales.squeeze(dim + 1),
@@ -58,21 +58,28 @@ def round_to(x: torch.Tensor, format: Format, dim: int) -> Rounded:
 
 def values_of(rounded: Rounded, format: Format, dim: int) -> torch.Tensor:
     """The fp32 values that rounded codes stand for."""
-    element, codes = format.element, rounded.codes
-    if isinstance(element, Half) or rounded.scales is None:
-        return codes.float()
+    if isinstance(format.element, Half):
+        return rounded.codes.float()
+    steps, offsets = steps_of(rounded, format, dim)
+    values = element_values(rounded.codes, format.element) * steps
+    return values + offsets if format.has_offset else values
+
+
+def steps_of(rounded: Rounded, format: Format, dim: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """The fp32 scale and offset of each code, in shapes that broadcast."""
+    assert rounded.scales is not None
 
     def spread(of_groups: torch.Tensor) -> torch.Tensor:
         if format.group <= 0:
             return of_groups
-        length = codes.shape[dim]
+        length = rounded.codes.shape[dim]
         return of_groups.repeat_interleave(format.group_size(length), dim).narrow(dim, 0, length)
 
-    values = _elements(codes, element) * spread(_scale_values(rounded.scales, rounded.tensor_scale, format))
-    return values if rounded.offsets is None else values + spread(rounded.offsets.float())
+    steps = spread(scale_values(rounded.scales, rounded.tensor_scale, format))
+    return steps, steps.new_zeros(()) if rounded.offsets is None else spread(rounded.offsets.float())
 
 
-def _grouped(x: torch.Tensor, size: int, dim: int) -> torch.Tensor:
+def grouped(x: torch.Tensor, size: int, dim: int) -> torch.Tensor:
     """`x` with `dim` cut into groups. A short last one is filled with its last value, which keeps its range."""
     if missing := -x.shape[dim] % size:
         last = x.narrow(dim, x.shape[dim] - 1, 1)
@@ -80,7 +87,7 @@ def _grouped(x: torch.Tensor, size: int, dim: int) -> torch.Tensor:
     return x.unflatten(dim, (-1, size))
 
 
-def _nonzero(scales: torch.Tensor) -> torch.Tensor:
+def nonzero(scales: torch.Tensor) -> torch.Tensor:
     return torch.where(scales == 0, 1.0, scales)
 
 
@@ -127,14 +134,14 @@ def _shared_exponents(peaks: torch.Tensor, element: Scaled) -> torch.Tensor:
     return torch.where(peaks.isfinite(), exponents.clamp(0, _NAN_POWER - 1), _NAN_POWER).to(torch.uint8)
 
 
-def _scale_values(scales: torch.Tensor, tensor_scale: torch.Tensor | None, format: Format) -> torch.Tensor:
+def scale_values(scales: torch.Tensor, tensor_scale: torch.Tensor | None, format: Format) -> torch.Tensor:
     if format.scale is Scale.POWER:
         powers = (scales.int() << _MANTISSA_BITS).clamp(min=1 << _MANTISSA_BITS - 1).view(torch.float32)
         return torch.where(scales == _NAN_POWER, math.nan, powers)
-    return scales.float() if tensor_scale is None else _elements(scales, E4M3) * tensor_scale
+    return scales.float() if tensor_scale is None else element_values(scales, E4M3) * tensor_scale
 
 
-def _codes(x: torch.Tensor, element: Scaled) -> torch.Tensor:
+def nearest_codes(x: torch.Tensor, element: Scaled) -> torch.Tensor:
     """The codes of the nearest elements. Ties go to even, and large values saturate."""
     if isinstance(element, Float):
         return _float_codes(x, element)
@@ -160,7 +167,7 @@ def _float_codes(x: torch.Tensor, element: Float) -> torch.Tensor:
     return (codes | x.signbit().int() << element.bits - 1).to(torch.uint8)
 
 
-def _elements(codes: torch.Tensor, element: Scaled) -> torch.Tensor:
+def element_values(codes: torch.Tensor, element: Scaled) -> torch.Tensor:
     if isinstance(element, Integer):
         values = codes.float() + element.low if element.low else codes.float()
         return values if element.unit == 1 else values * element.unit

@@ -79,6 +79,22 @@ class WeightReport:
 
 
 @dataclass(frozen=True)
+class Loss:
+    """How far a model with quantised weights is from the original."""
+
+    inputs: str  # what it was measured on
+    error: float  # relative
+    kl: float | None = None  # the mean divergence of logits
+    agreement: float | None = None  # the share of positions at which their largest is the same
+
+    def __str__(self) -> str:
+        facts = f"relative error {self.error:.2g}"
+        if self.kl is not None and self.agreement is not None:
+            facts = f"KL {self.kl:.2g}, top-1 agreement {self.agreement:.1%}"
+        return f"against the original model, on {self.inputs}: {facts}"
+
+
+@dataclass(frozen=True)
 class Report:
     """The kernels, the ops left to ATen and the quantised weights of a compiled model."""
 
@@ -87,6 +103,7 @@ class Report:
     fallbacks: tuple[Fallback, ...]  # the ops that run in ATen
     weights: tuple[WeightReport, ...] = ()  # those that the `weights` option gave a format
     decisions: tuple[Decision, ...] = ()  # where times overruled the rules
+    loss: Loss | None = None  # of a bundle with quantised weights
 
     def to_json(self) -> str:
         return json.dumps({"version": FORMAT_VERSION, **dataclasses.asdict(self)}, indent=2)
@@ -120,7 +137,7 @@ class Report:
                 f"weights: {scaled(packed, 'B')} from {scaled(original, 'B')}",
                 *(f"  {x}" for x in self.weights),
             ]
-        return "\n".join(lines)
+        return "\n".join([*lines, *([str(self.loss)] if self.loss else ())])
 
 
 def _count(number: int, noun: str) -> str:
