@@ -50,18 +50,22 @@ class RangePlanner:
         self.ranges, self._graph, self._lowered = ranges_of(graph), graph, dict[Kernel, LoweredKernel]()
         self.first = plan_kernels(graph, context, lowered=self._lowered)
         self._steps, self._plans = {self.ranges.first: graph.steps}, {_kernels(graph.steps): self.first}
+        self._chosen: dict[Kernel, Kernel] = {}  # the form that runs in each kernel's place
+        self._seconds: dict[Kernel, float] = {}
         # Nothing more is measured, and the sample's tensors must not stay alive.
         self._context = CompileContext(context.engine, replace(context.options, tune="predict"))
 
     def plan(self, key: Key) -> Plan:
         wanted = for_range(self._graph, key)
-        tuned = tuned_schedules(wanted, self._context.engine, self._context.options)
         places: list[Any] = list(zip(wanted.steps, *self._steps.values(), strict=True))
         forms = [
             tuple(x.kernel for x in place) if isinstance(place[0], KernelCall) else () for place in places
         ]
-        choices = self._choices(Counter(filter(None, forms)), wanted, tuned)
-        steps = tuple(place[choices.get(x, 0)] for place, x in zip(places, forms, strict=True))
+        self._choose(Counter(filter(None, forms)), wanted)
+        steps = tuple(
+            next((x for x in place if own and x.kernel == self._chosen[own[0]]), place[0])
+            for place, own in zip(places, forms, strict=True)
+        )
         kernels = _kernels(steps)
         if kernels not in self._plans:
             self._plans[kernels] = plan_kernels(
@@ -74,35 +78,36 @@ class RangePlanner:
         """The schedule of each call of a kernel, in a range that has been planned."""
         return [self._lowered[x].schedule for x in _kernels(self._steps[key])]
 
-    def _choices(
-        self, counts: Counter[Forms], wanted: KernelGraph, tuned: Iterable[Kernel]
-    ) -> dict[Forms, int]:
-        """Which form of each kernel to run."""
-        machine, model = self._context.engine.machine, cost_model()
+    def _choose(self, counts: Counter[Forms], wanted: KernelGraph) -> None:
+        """Settles which form to run of each kernel that no earlier range has had."""
+        engine, options, model = self._context.engine, self._context.options, cost_model()
+        machine, tuned = engine.machine, tuned_schedules(wanted, engine, options)
         states = cache_states([x for x in wanted.steps if isinstance(x, KernelCall)])
-        times: dict[Forms, dict[int, float]] = {}
-        for forms in (x for x in counts if not stays_in_library(x[0], machine, self._context.options)):
-            default = space_of(forms[0], machine).default
-            made = {number: self._lowered[x].schedule for number, x in enumerate(forms) if number}
-            usable = {0: default} | {
-                n: x for n, x in made.items() if x != LIBRARY and x.keys() == default.keys()
+        times: dict[Forms, dict[Kernel, float]] = {}
+        for forms in counts:
+            kernel, *made = dict.fromkeys(forms)
+            if kernel in self._chosen:
+                continue
+            self._chosen[kernel] = kernel
+            if kernel in tuned or stays_in_library(kernel, machine, options):
+                continue
+            default, schedules = (
+                space_of(kernel, machine).default,
+                {x: self._lowered[x].schedule for x in made},
+            )
+            alike = {
+                x: own for x, own in schedules.items() if own != LIBRARY and own.keys() == default.keys()
             }
-            seconds = model.seconds(forms[0], machine, list(usable.values()), states[forms[0]])
-            times[forms] = dict(zip(usable, counts[forms] * seconds, strict=True))
-        least_gain = SHARE_OF_CALL * (CALL_SECONDS + sum(min(x.values()) for x in times.values()))
-
-        def choice(forms: Forms) -> int:
-            kernel, own = forms[0], times[forms]
-            usable = [n for n in own if n and (own[n] < least_gain or _is_general_enough(forms[n], kernel))]
-            if not usable or kernel in self._lowered or kernel in tuned:
-                return 0
+            seconds = model.seconds(kernel, machine, [default, *alike.values()], states[kernel])
+            self._seconds[kernel], times[forms] = seconds.min(), dict(zip(alike, seconds[1:], strict=True))
+        call_seconds = CALL_SECONDS + sum(n * self._seconds.get(forms[0], 0) for forms, n in counts.items())
+        for forms, own in times.items():
+            kernel, least_gain = forms[0], SHARE_OF_CALL * call_seconds / counts[forms]
+            usable = [x for x in own if own[x] < least_gain or _is_general_enough(x, kernel)]
+            if kernel in self._lowered or not usable:
+                continue
             best = min(usable, key=own.__getitem__)
             needed = own[best] - max(least_gain, SHARE_OF_KERNEL * own[best])
-            may_gain = counts[forms] * model.least_seconds(kernel, machine, states[kernel]) < needed
-            return (
-                0
-                if may_gain and counts[forms] * predicted_seconds(kernel, machine, states[kernel]) < needed
-                else best
-            )
-
-        return {forms: choice(forms) for forms in times}
+            may_gain = model.least_seconds(kernel, machine, states[kernel]) < needed
+            if not (may_gain and predicted_seconds(kernel, machine, states[kernel]) < needed):
+                self._chosen[kernel] = best

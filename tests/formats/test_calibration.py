@@ -39,7 +39,7 @@ def test_feedback_cuts_a_layers_error_on_new_inputs(name):
     )
     new = correlated(200, 150)
     ours, plain = (relative_error(new @ w.T, new @ weight[0].T) for w in (fitted, nearest))
-    assert ours < 0.5 * plain and not fitted[3].any()
+    assert ours < 0.5 * plain and (name == "int4t" or not fitted[3].any())  # that has no code for 0
 
 
 @pytest.mark.parametrize("name", ["int3g32", "int4g16sym", "nf4"])
@@ -102,7 +102,7 @@ def test_several_passes_and_targets_give_the_same_weights(monkeypatch):
         ([torch.ones(2, 8)], {}, "needs the option 'weights'"),
         ([], {"weights": "int8"}, "has no samples"),
         ([{"y": torch.ones(2, 8)}], {"weights": "int8"}, "which are input"),
-        (["some text"], {"weights": "int8"}, "must hold tensors"),
+        (["some text"], {"weights": "int8"}, "not str"),
         ([torch.ones(2, 9)], {"weights": "int8"}, "fails on a sample for calibration"),
         ([torch.full((2, 8), torch.nan)], {"weights": "int8"}, "inputs of weight hold NaN"),
     ],
