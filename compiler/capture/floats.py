@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import fx
@@ -51,8 +52,8 @@ def _fix(module: fx.GraphModule) -> set[str]:
             item.replace_all_uses_with(guard_scalar(number))
             module.graph.erase_node(item)
     module.recompile()
-    symbols = TracingContext.get().fake_mode.shape_env.var_to_range
-    return {x.name for x in symbols if not x.is_integer and x not in varying}
+    mode: Any = TracingContext.get().fake_mode
+    return {x.name for x in mode.shape_env.var_to_range if not x.is_integer and x not in varying}
 
 
 def _is_of_a_module(source: object) -> bool:

@@ -52,7 +52,8 @@ def note_unbacked_inputs(fakes: Sequence[Any], inputs: Sequence[Any]) -> None:
     """Gives each size that `mark_unbacked` has hidden its real value as a hint, which no guard reads."""
     for fake, real in zip(fakes, inputs, strict=True):
         if isinstance(fake, torch.Tensor) and not fake.is_nested:
-            for size, value in zip(fake.shape, real.shape, strict=True):
+            sizes: Any = fake.shape
+            for size, value in zip(sizes, real.shape, strict=True):
                 if depends_on_data(size) and isinstance(value, int) and expression(size).is_Symbol:
                     size.node.shape_env.var_to_hint_override[expression(size)] = value
 
