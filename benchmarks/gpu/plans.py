@@ -33,7 +33,7 @@ class Graph:
         return optimise_program(self.program, self.context(engine))
 
     def plan(self, engine: TritonEngine) -> Plan:
-        return plan_program(self.program, self.context(engine))[1]
+        return plan_program(self.program, self.context(engine)).first
 
 
 def engine_for(target: str) -> TritonEngine:

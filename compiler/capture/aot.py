@@ -87,7 +87,7 @@ def trace(
     note_unbacked_inputs([x.meta.get("example_value") for x in _placeholders(module)], example_inputs)
     names, training = input_paths(module), may_need_gradients(module, example_inputs)
     if not training and (graph := _expanded(module, example_inputs, names)):
-        return with_alias_guard(unboxed(compile_graph(graph), graph), graph, module, example_inputs)
+        return without_wrappers(compile_graph(graph), graph, module, example_inputs)
     forward: list[AtenGraph] = []
     gradients = [getattr(x, "requires_grad", False) for x in example_inputs]
     fixed: dict[str, str] = {}
@@ -158,7 +158,9 @@ def are_plain(inputs: Sequence[Any]) -> bool:
     return all(map(is_plain, inputs)) and not torch._C._are_functorch_transforms_active()
 
 
-def unboxed(compiled: Boxed, graph: AtenGraph) -> Callable[..., Any]:
+def without_wrappers(
+    compiled: Boxed, graph: AtenGraph, module: fx.GraphModule, examples: Sequence[Any]
+) -> Traced:
     """An expanded graph's function, as Dynamo calls it."""
     written: Any = graph.written
 
@@ -169,7 +171,7 @@ def unboxed(compiled: Boxed, graph: AtenGraph) -> Callable[..., Any]:
         torch.autograd.graph.increment_version([inputs[place] for place in written])
         return compiled(list(inputs))
 
-    return run_and_count_writes if written else run
+    return with_alias_guard(run_and_count_writes if written else run, graph, module, examples)
 
 
 def with_alias_guard(

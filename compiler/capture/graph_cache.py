@@ -21,7 +21,15 @@ from torch._functorch._aot_autograd import autograd_cache
 from torch._guards import TracingContext
 from torch._inductor.output_code import OutputCode
 
-from tilewright.capture.aot import AtenGraph, Boxed, GraphCompiler, Traced, trace, unboxed, with_alias_guard
+from tilewright.capture.aot import (
+    AtenGraph,
+    Boxed,
+    GraphCompiler,
+    Traced,
+    trace,
+    with_alias_guard,
+    without_wrappers,
+)
 from tilewright.capture.graph_key import key_of
 from tilewright.capture.sizes import example
 from tilewright.capture.stored_graphs import from_stored_form, stored_form
@@ -72,7 +80,7 @@ def trace_or_recall(
     known: list[_Stored] = cache.lookup(key) or []
     if found := next((x for x in known if x.is_expanded and _now_holds(x.guards, sizes)), None):
         graph = from_stored_form(found.content)
-        return with_alias_guard(unboxed(compile_graph(graph), graph), graph, module, example_inputs)
+        return without_wrappers(compile_graph(graph), graph, module, example_inputs)
 
     recalled: list[AtenGraph] = []
     made: list[tuple[bytes, bool]] = []

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import io
 import logging
-import operator
 import pickle
 from dataclasses import replace
 from functools import partial
@@ -15,6 +14,7 @@ from torch import fx
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 
 from tilewright.capture.aot import AtenGraph
+from tilewright.support.torch_ops import torch_op
 
 log = logging.getLogger("tilewright")
 
@@ -22,16 +22,12 @@ log = logging.getLogger("tilewright")
 class _Pickler(pickle.Pickler):
     def reducer_override(self, item: Any) -> Any:
         if isinstance(item, torch._ops.OpOverload):
-            return _op_named, (str(item),)
+            return torch_op, (str(item),)
         if isinstance(item, fx.GraphModule):
             make, (state, *others) = item.__reduce__()
             # What is left out describes the trace, with its fake tensors.
             return make, ({**state, "meta": {}, "shape_env": None}, *others)
         return NotImplemented
-
-
-def _op_named(path: str) -> Any:
-    return operator.attrgetter(path)(torch.ops)
 
 
 def _dumps(item: Any) -> bytes:
@@ -47,10 +43,11 @@ def _loads(content: bytes) -> Any:
 
 def stored_form(graph: AtenGraph) -> bytes:
     """The graph's bytes, or none if it could not be lowered or pickled."""
+    if graph.captured is None:
+        return b""
     try:
         # The module is slow to load, and only a fallback to eager needs it.
-        lazy = replace(graph, load_module=partial(_loads, _dumps(graph.module)))
-        return _dumps(lazy) if graph.captured else b""
+        return _dumps(replace(graph, load_module=partial(_loads, _dumps(graph.module))))
     except Exception as error:  # pickling can raise anything
         log.info("not cached: %r", error)
         return b""

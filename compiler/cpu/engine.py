@@ -76,13 +76,11 @@ class CpuEngine:
         missing = [program for program, found in objects.items() if not found]
         cores = min(self.machine.threads, usable_cores())
         helpers = min(cores - 1, len(missing) // PROGRAMS_PER_HELPER, MOST_HELPERS)
-        if is_background():  # the other cores are serving
+        if is_background() or not missing:  # in the background, the other cores are serving
             compiled = [compile_object(self.emit(program), self.target) for program in missing]
         else:
-            compiled = (
-                compile_objects(map(self.emit, counted("emitting kernel", missing)), self.target, helpers)
-                if missing
-                else []
+            compiled = compile_objects(
+                map(self.emit, counted("emitting kernel", missing)), self.target, helpers
             )
         objects.update(zip(missing, compiled, strict=True))
         for program in missing:

@@ -17,12 +17,12 @@ from tilewright.runtime.dispatch import by_range
 from tilewright.runtime.engine import Run
 
 
-def plan_program(program: Program, context: CompileContext) -> tuple[RangePlanner, Plan]:
-    """The program's planner, and its plan for the example's sizes. The target need not be able to run here."""
+def plan_program(program: Program, context: CompileContext) -> RangePlanner:
+    """The program's planner, which has the plan for the example's sizes. The target need not be able to run here."""
     planner = RangePlanner(optimise_program(program, context), context)
     if context.observe:
         context.observe(planner.first, context.engine)
-    return planner, planner.first
+    return planner
 
 
 def compile_program(
@@ -32,7 +32,7 @@ def compile_program(
 
     With `loops`, it runs once for each value of its first input that is less than the one given.
     """
-    planner, first = plan_program(program, context)
+    planner = plan_program(program, context)
     constants = [_compiled(x, program, context) if isinstance(x, Body) else x for x in constants]
     owns_inputs = context.sample is not None and context.sample.phase == "backward"
     # The function keeps what it needs for further ranges, which must not include the sample's tensors.
@@ -46,7 +46,7 @@ def compile_program(
     def build(key: Key) -> Run:
         return load(planner.plan(key))
 
-    return by_range(planner.ranges, load(first), build, context.options.strict)
+    return by_range(planner.ranges, load(planner.first), build, context.options.strict)
 
 
 def _compiled(body: Body, outer: Program, context: CompileContext) -> Run:

@@ -20,6 +20,7 @@ from tilewright.quant.rounding import (
     nonzero,
     round_to,
     steps_of,
+    values_of,
 )
 
 KEPT = (1.0, 0.9, 0.8)  # shares of a group's range to try. The rest is clipped.
@@ -63,8 +64,7 @@ def _search(matrices: torch.Tensor, format: Format, importance: torch.Tensor) ->
     for below, above in sides:
         clipped = groups.clamp(middle + (low - middle) * below, middle + (high - middle) * above)
         tried.append(round_to(clipped.flatten(2)[..., :depth], format, 2))
-        steps, offsets = steps_of(tried[-1], format, 2)
-        values = element_values(tried[-1].codes, format.element) * steps + offsets  # type: ignore[arg-type]
+        values = values_of(tried[-1], format, 2)
         errors.append(((grouped(values, size, 2) - groups).double().square() * weights).sum(3))
     best = torch.stack(errors).argmin(0, keepdim=True)
     places = (best.repeat_interleave(size, 3)[..., :depth], best, best, None)

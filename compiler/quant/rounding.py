@@ -47,7 +47,7 @@ def round_to(x: torch.Tensor, format: Format, dim: int) -> Rounded:
         groups = groups - offsets.float()
     else:
         scales = _fit(groups, within, element)
-    codes = nearest_codes(groups / nonzero(scale_values(scales, tensor_scale, format)), element)
+    codes = nearest_codes(groups / nonzero(_scale_values(scales, tensor_scale, format)), element)
     return Rounded(
         codes.flatten(dim, dim + 1).narrow(dim, 0, length),
         scales.squeeze(dim + 1),
@@ -75,7 +75,7 @@ def steps_of(rounded: Rounded, format: Format, dim: int) -> tuple[torch.Tensor, 
         length = rounded.codes.shape[dim]
         return of_groups.repeat_interleave(format.group_size(length), dim).narrow(dim, 0, length)
 
-    steps = spread(scale_values(rounded.scales, rounded.tensor_scale, format))
+    steps = spread(_scale_values(rounded.scales, rounded.tensor_scale, format))
     return steps, steps.new_zeros(()) if rounded.offsets is None else spread(rounded.offsets.float())
 
 
@@ -134,7 +134,7 @@ def _shared_exponents(peaks: torch.Tensor, element: Scaled) -> torch.Tensor:
     return torch.where(peaks.isfinite(), exponents.clamp(0, _NAN_POWER - 1), _NAN_POWER).to(torch.uint8)
 
 
-def scale_values(scales: torch.Tensor, tensor_scale: torch.Tensor | None, format: Format) -> torch.Tensor:
+def _scale_values(scales: torch.Tensor, tensor_scale: torch.Tensor | None, format: Format) -> torch.Tensor:
     if format.scale is Scale.POWER:
         powers = (scales.int() << _MANTISSA_BITS).clamp(min=1 << _MANTISSA_BITS - 1).view(torch.float32)
         return torch.where(scales == _NAN_POWER, math.nan, powers)

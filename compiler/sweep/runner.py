@@ -216,7 +216,7 @@ def _compiled(model: Model, point: Point, options: Options, tuner: Tuner) -> tup
         if model.program:
             # The one plan that was tuned must run, whatever range the point's sizes are in.
             context = CompileContext(_engine(point.device, options), options, tuner=tuner)
-            run = context.engine.load_plan(plan_program(model.program, context)[1])
+            run = context.engine.load_plan(plan_program(model.program, context).first)
             call = _bound(partial(_call_program, run), model, point)
         else:
             backend = partial(compile_module, options=options, tuner=tuner)

@@ -34,11 +34,10 @@ def prefetches(
     if sharing:
         following[streamed] += here[sharing] * span // size_of(sharing)
         share = -(-placed[sharing].span * span // size_of(sharing))
-    found = []
+    found, now = [], here | dict.fromkeys(steps, 0)
     for x in loads:
         (index,), line = x.indices, CACHE_LINE // x.dtype.size
         # An index from memory keeps its present value, since reading the next one might be out of bounds.
-        now = here | dict.fromkeys(steps, 0)
         picks = {pick: substitute(pick, now) for pick in walk(index) if isinstance(pick, Indirect)}
         if streamed in free_axes(*picks) or any(var.lanes for var in variables_in(index)):
             continue

@@ -160,7 +160,7 @@ def test_planning_passes_over_a_schedule_that_spills_or_does_not_compile(
     graph = make_fx(lambda x, y: (x @ y,))(*torch.randn(2, 256, 256).bfloat16())
     engine, options = TritonEngine(torch.device("cpu"), "cuda:80"), parse_options({"library": False})
     engine.checks_spills = True
-    _, plan = plan_program(lower(graph, strict=True).program, CompileContext(engine, options))
+    plan = plan_program(lower(graph, strict=True).program, CompileContext(engine, options)).first
     (launch,) = plan.launches
     assert launch.parts[0].schedule["block_m"] == taken and code_of(launch, engine)
 
