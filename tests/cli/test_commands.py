@@ -374,7 +374,10 @@ def test_only_an_ordinary_file_is_replaced(run, output):
 
 def test_ctrl_c_gives_one_line(run):
     Path("slow.py").write_text("import time\nopen('started', 'w')\ntime.sleep(99)")
-    command = [sys.executable, "-m", "tilewright", "compile", "slow.py"]
+    # On a slow machine, a line of progress would come while torch is imported.
+    script = "import runpy, tilewright.cli.progress as progress; progress.PIPE_SECONDS = 999; "
+    script += "runpy.run_module('tilewright', run_name='__main__')"
+    command = [sys.executable, "-c", script, "compile", "slow.py"]
     process = subprocess.Popen(
         command,
         stderr=subprocess.PIPE,
