@@ -8,11 +8,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 from harness import Compiled
 from workloads import Workload
+
+from tilewright.jit.target import host
 
 
 class Skipped(Exception):
@@ -26,6 +29,10 @@ class Entry:
     inputs: tuple[torch.Tensor, ...]
     folder: Path
     budget: float
+
+    def calibration(self) -> list[list[Any]]:
+        """The arrays of each sample but the one that is raced."""
+        return [[x.numpy() for x in sample.values()] for sample in self.workload.samples()[1:]]
 
     def file(self, suffix: str) -> Path:
         return self.folder / f"{self.workload.name.replace(' ', '-')}{suffix}"
@@ -62,6 +69,8 @@ def onnx_runtime(entry: Entry) -> Callable[..., Any]:
     onnxruntime.disable_telemetry_events()
     if not (path := entry.file(".onnx")).exists():
         torch.onnx.export(entry.model, entry.inputs, verbose=False).save(entry.file(".partial"))
+        if entry.workload.is_int8:
+            _quantise_onnx(entry, entry.file(".partial"))
         entry.file(".partial").rename(path)
     settings = onnxruntime.SessionOptions()
     settings.intra_op_num_threads = torch.get_num_threads()
@@ -69,6 +78,24 @@ def onnx_runtime(entry: Entry) -> Callable[..., Any]:
     names = [x.name for x in session.get_inputs()]
     return lambda *x: torch.from_numpy(
         session.run(None, {n: v.numpy() for n, v in zip(names, x, strict=False)})[0]
+    )
+
+
+def _quantise_onnx(entry: Entry, path: Path) -> None:
+    """Quantises a file as ONNX Runtime's guide advises: convolutions with static scales, and else with dynamic ones."""
+    import onnx
+    from onnxruntime import quantization
+
+    model = onnx.load_model(path, format="protobuf")
+    del model.graph.value_info[:]  # the quantiser transposes weights, and then trips over their old shapes
+    settings = {"per_channel": True, "reduce_range": host().machine(1).byte_dots < 4}
+    if sum(node.op_type == "Conv" for node in model.graph.node) < 2:
+        return quantization.quantize_dynamic(model, path, **settings)
+    names = [x.name for x in model.graph.input]
+    batches = (dict(zip(names, x, strict=True)) for x in entry.calibration())
+    reader = SimpleNamespace(get_next=lambda: next(batches, None))
+    quantization.quantize_static(
+        model, path, reader, activation_type=quantization.QuantType.QUInt8, **settings
     )
 
 
@@ -84,6 +111,8 @@ def openvino(entry: Entry) -> Callable[..., Any]:
         with torch.no_grad():
             converted = ov.convert_model(torch.export.export(entry.model.float(), tuple(inputs)))
         converted.reshape({port: list(x.shape) for port, x in zip(converted.inputs, inputs, strict=True)})
+        if entry.workload.is_int8:
+            converted = _quantised_by_nncf(entry, converted)
         ov.save_model(converted, path, compress_to_fp16=False)
     settings = {
         "INFERENCE_PRECISION_HINT": "bf16" if is_half else "f32",
@@ -93,6 +122,15 @@ def openvino(entry: Entry) -> Callable[..., Any]:
     request = ov.Core().compile_model(path, "CPU", settings).create_infer_request()
     arrays = [x.numpy() for x in inputs]
     return lambda *_: torch.from_numpy(request.infer(arrays, share_inputs=True, share_outputs=True)[0])
+
+
+def _quantised_by_nncf(entry: Entry, model: Any) -> Any:
+    _require_packages("nncf")
+    import nncf
+
+    has_attention = any(op.get_type_name() == "ScaledDotProductAttention" for op in model.get_ops())
+    kind = nncf.ModelType.TRANSFORMER if has_attention else None
+    return nncf.quantize(model, nncf.Dataset(entry.calibration()), model_type=kind)
 
 
 PEERS: dict[str, Callable[[Entry], Callable[..., Any]]] = {
@@ -110,4 +148,5 @@ OURS: dict[str, Callable[[Entry], Callable[..., Any]]] = {
     # It takes the winners of that search, apart from the library's kernels.
     "tilewright no library": partial(tilewright, freeze=True, library=False),
 }
-CONTENDERS = PEERS | OURS
+INT8 = "tilewright int8"
+CONTENDERS = PEERS | OURS | {INT8: partial(tilewright, weights="int8sym", activations="int8")}

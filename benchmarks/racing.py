@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import contextlib
+import statistics
 import sys
 from argparse import Namespace
 from collections.abc import Iterator
 
 import torch
-from contenders import OURS, PEERS
+from contenders import INT8, OURS, PEERS
 from harness import Row, as_rows, checked_error
 from lanes import Lane
 from torch.utils._pytree import tree_map
-from workloads import Workload, workloads
+from workloads import Workload, int8_workloads, workloads
 
 from tilewright.bench.peaks import measure_peaks
 from tilewright.bench.race import sample_in_turns
@@ -26,6 +27,23 @@ def race(settings: Namespace) -> Iterator[Row]:
     for workload in workloads(settings.only):
         names = [name for name in PEERS | OURS if name == "eager" or name in (settings.contenders or [name])]
         yield {"workload": workload.name, "budget": settings.budget, **_race(workload, names, settings)}
+
+
+def int8(settings: Namespace) -> Iterator[Row]:
+    """Whole models in int8, on real text and photographs. Errors are against eager in fp32."""
+    peers, ratios = ["ONNX Runtime", "OpenVINO"], []
+    for workload in int8_workloads(settings.only):
+        found = _race(workload, ["eager", *peers, "tilewright freeze", INT8], settings)
+        ours, timed = found[INT8]["ms"], [name for name in peers if "ms" in found[name]]
+        against = {"against our fp32": found["tilewright freeze"]["ms"] / ours}
+        if timed:
+            against["against the faster peer"] = min(found[name]["ms"] for name in timed) / ours
+        ratios.append(against)
+        times = {name: found[name] for name in (*peers, INT8)}
+        errors = {f"error of {name}": found[name]["error"] for name in (*timed, INT8)}
+        yield {"workload": workload.name, **times, **against, **errors}
+    means = {column: statistics.geometric_mean(x[column] for x in ratios) for column in ratios[0]}
+    yield {"workload": "geometric mean", **means}
 
 
 def _race(workload: Workload, names: list[str], settings: Namespace) -> Row:
@@ -63,7 +81,7 @@ def _checked(name: str, result: Row, want: object, workload: Workload) -> Row:
         answers = tree_map(torch.as_tensor, (result["answer"], want))
         error = checked_error(name, *answers, workload.tolerance)
     except AssertionError as problem:
-        if name in OURS:
+        if name not in PEERS:
             raise
         return {"failed": str(problem)}
     return {"error": error, "MiB": result["MiB"], "work": result["work"]}

@@ -38,6 +38,7 @@ BENCHMARKS: dict[str, Benchmark] = {
     function.__name__: function
     for function in (
         *RACE,
+        racing.int8,
         *(inference.matmul, inference.shapes, inference.generate),
         *(attention.attention, attention.attention_memory, attention.decoding),
         *(low_precision.gemv, low_precision.batches, low_precision.quality, low_precision.quantised_generate),

@@ -7,9 +7,10 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from pretrained import MINILM, SMOLLM, load, tokens
+from pretrained import MINILM, SMOLLM, load, real_images, real_texts, tokens
 
 CLASSES = 4
+SAMPLES = 17  # batches of real inputs. The first is raced, and peers calibrate on the others.
 
 
 class FirstOutput(torch.nn.Module):
@@ -31,6 +32,7 @@ class Workload:
     tokens: tuple[int, int] | None = None  # an image otherwise
     dtype: torch.dtype = torch.float32
     images: int = 1
+    is_int8: bool = False
 
     def with_batch(self, least: int) -> Workload:
         return replace(
@@ -43,16 +45,24 @@ class Workload:
 
     @property
     def tolerance(self) -> float:
-        return 1e-4 if self.dtype is torch.float32 else 5e-2
+        return 1 if self.is_int8 else 1e-4 if self.dtype is torch.float32 else 5e-2
+
+    def samples(self) -> list[dict[str, torch.Tensor]]:
+        """Batches of real text or images, which are the same in every process."""
+        torch.manual_seed(0)
+        if self.tokens:
+            return real_texts(self.repository, *self.tokens, SAMPLES)
+        return real_images(self.images, SAMPLES)
 
     def build(self) -> tuple[torch.nn.Module, tuple[torch.Tensor, ...]]:
         """The model and its inputs, which are the same in every process."""
         torch.manual_seed(0)
-        inputs = (
-            tokens(*self.tokens)
-            if self.tokens
-            else {"pixel_values": torch.randn(self.images, 3, 224, 224).to(self.dtype)}
-        )
+        if self.is_int8:
+            inputs = self.samples()[0]
+        elif self.tokens:
+            inputs = tokens(*self.tokens)
+        else:
+            inputs = {"pixel_values": torch.randn(self.images, 3, 224, 224).to(self.dtype)}
         settings = {"use_cache": False} if self.kind == "AutoModelForCausalLM" else {}
         if self.trains:
             inputs["labels"] = torch.randint(CLASSES, self.tokens[:1])
@@ -79,12 +89,22 @@ class Workload:
 _FP32 = (
     Workload("MiniLM 1x32", MINILM, "AutoModel", (1, 32)),
     Workload("MiniLM 8x128", MINILM, "AutoModel", (8, 128)),
+    Workload("BERT-base 1x128", "google-bert/bert-base-uncased", "AutoModel", (1, 128)),
     Workload("distilgpt2 1x128", "distilbert/distilgpt2", "AutoModelForCausalLM", (1, 128)),
     Workload("SmolLM2 1x128", SMOLLM, "AutoModelForCausalLM", (1, 128)),
     Workload("SmolLM2 1x1", SMOLLM, "AutoModelForCausalLM", (1, 1)),
     Workload("ViT-B", "google/vit-base-patch16-224", "AutoModelForImageClassification"),
     Workload("ResNet-50", "microsoft/resnet-50", "AutoModelForImageClassification"),
 )
+
+
+_IN_INT8 = ("MiniLM 8x128", "BERT-base 1x128", "ViT-B", "ResNet-50")
+
+
+def int8_workloads(only: str = "") -> list[Workload]:
+    return _named(
+        [replace(x, name=f"{x.name} int8", is_int8=True) for x in _FP32 if x.name in _IN_INT8], only
+    )
 
 
 def workloads(only: str = "") -> list[Workload]:
@@ -94,7 +114,8 @@ def workloads(only: str = "") -> list[Workload]:
     has_bf16 = not {"+avx512bf16", "+amx-bf16", "+bf16"}.isdisjoint(host().features)
     halves = [replace(x, name=f"{x.name} bf16", dtype=torch.bfloat16) for x in _FP32 if has_bf16]
     training = Workload("MiniLM training 8x64", MINILM, "AutoModelForSequenceClassification", (8, 64))
-    wanted = only.lower().split(",")
-    return [
-        x for x in (*_FP32, *halves, training) if any(f"{text} " in f"{x.name.lower()} " for text in wanted)
-    ]
+    return _named([*_FP32, *halves, training], only)
+
+
+def _named(known: list[Workload], only: str) -> list[Workload]:
+    return [x for x in known if any(f"{text} " in f"{x.name.lower()} " for text in only.lower().split(","))]

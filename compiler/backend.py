@@ -91,7 +91,7 @@ def compile_module(
 
     @collecting_seldom()
     def compile_now(graph: AtenGraph) -> Boxed:
-        measured = graph.module if options.chooses_formats else None
+        measured = graph.module if options.measures_sample else None
         sample = Sample(measured, graph.values(values), graph.phase, decided)
         context_for = partial(
             CompileContext, static_inputs=graph.static_inputs, sample=sample, tuner=tuner, observe=observe
@@ -102,9 +102,9 @@ def compile_module(
         return _guarded_backward(compiled, graph, options) if graph.phase == "backward" else compiled
 
     try:
-        # A format's budget is measured on the ATen graph.
+        # A sample is measured on the ATen graph, which the cache does not keep.
         recall = partial(trace_or_recall, settings=repr((options.strict, _searched_sizes(values, options))))
-        capture = trace if options.chooses_formats else recall
+        capture = trace if options.measures_sample else recall
         with fixed_module_floats(module):
             traced = capture(module, example_inputs, compile_graph, library_attention)
         if graphs and not any(map(_computes, graphs)):

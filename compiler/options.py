@@ -67,6 +67,16 @@ class Options:
         return AUTO in self.weight_patterns.values()
 
     @property
+    def measures_sample(self) -> bool:
+        """Whether the graph is run on its first inputs, to choose formats or how finely to round activations."""
+        if self.chooses_formats or self.activations != "int8":
+            return self.chooses_formats
+        from tilewright.passes.quant.activations import has_coarse_scales
+        from tilewright.passes.quant.formats import format_named
+
+        return any(has_coarse_scales(format_named(name)) for name in self.weight_patterns.values() if name)
+
+    @property
     def for_bodies(self) -> Options:
         """The options of a branch or a loop's step, whose weights keep their format and which is never replayed."""
         kept = ("freeze", "tune", "budget", "library", "strict", "target", "batch_invariant", "winograd")

@@ -80,14 +80,17 @@ class DotOp:
 DOT_SMALL_BYTES = DotOp("dot_small_bytes", DType.u8, DType.i8, DType.i32, 127)
 DOT_BYTES = DotOp("dot_bytes", DType.u8, DType.i8, DType.i32, 255)
 DOT_BYTE_PAIRS = DotOp("dot_byte_pairs", DType.u8, DType.i8, DType.i16, 127)  # no pair's sum may overflow
+DOT_HALVES = DotOp("dot_halves", DType.i16, DType.i16, DType.i32)
 DOT_BF16 = DotOp("dot_bf16", DType.bf16, DType.bf16, DType.f32)
 # Those for smaller codes come first.
-DOT_OPS = {op.name: op for op in (DOT_SMALL_BYTES, DOT_BYTES, DOT_BYTE_PAIRS, DOT_BF16)}
+DOT_OPS = {op.name: op for op in (DOT_SMALL_BYTES, DOT_BYTES, DOT_BYTE_PAIRS, DOT_HALVES, DOT_BF16)}
 
-# Only a CPU's tile programs have these. packed_ops.py defines them.
+# Only code for a CPU has these. packed_ops.py defines them.
 WORD_OPS: dict[str, Op] = {
+    # Each byte of the first word, which is below 16, picks one of the 16 bytes of the other four.
+    "shuffle_bytes": Op(5, frozenset({DType.u32})),
     **{name: Op(3, frozenset({op.word})) for name, op in DOT_OPS.items()},
-    "add_halves": Op(1, frozenset({DType.i32})),  # the sum of two 16-bit totals
+    "add_halves": Op(1, frozenset({DType.i32})),  # the sum of two 16-bit totals, in earlier releases' text
     "times_power": Op(2, frozenset({DType.f32})),  # x * 2**n, given x and ROUNDER + n
 }
 ALL_OPS = OPS | WORD_OPS

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from functools import reduce
 
 from tilewright.ir.dtypes import DType
-from tilewright.ir.expr import Expr, apply, bitcast
+from tilewright.ir.expr import Expr, apply, bitcast, where
 from tilewright.ir.ops import DOT_OPS
 
 ROUNDER = 1.5 * 2**23  # adding it to a float32 leaves the nearest integer in the low bits
@@ -36,12 +36,23 @@ def _times_power(value: Expr, rounded: Expr) -> Expr:
     return value
 
 
+def _shuffled(word: Expr, *table: Expr) -> Expr:
+    def entry(place: Expr) -> Expr:
+        low, high = where(place < 4, table[0], table[1]), where(place < 12, table[2], table[3])
+        return apply("shr", where(place < 8, low, high), apply("shl", place & 3, 3)) & 0xFF
+
+    entries = map(entry, _parts(word, DType.u8))
+    return reduce(operator.or_, (apply("shl", x, 8 * number) for number, x in enumerate(entries)))
+
+
 def definition_of(op: str, args: Sequence[Expr]) -> Expr:
     """One of `WORD_OPS` as an expression of ordinary ops."""
     if op == "add_halves":
         return operator.add(*_parts(args[0], DType.i16))
     if op == "times_power":
         return _times_power(*args)
+    if op == "shuffle_bytes":
+        return _shuffled(*args)
     dot, (left, right, total) = DOT_OPS[op], args
     products = list(map(operator.mul, _parts(left, dot.left), _parts(right, dot.right)))
     if dot.accumulator is dot.word:

@@ -186,7 +186,8 @@ def _check_definition(step: Definition) -> list[Node]:
     for node in nodes:
         _require(not isinstance(node, Lane | Var | Fold | Dot), "only a tile program has lanes and variables")
         if isinstance(node, Apply):
-            _require(node.op not in WORD_OPS, f"only a tile program has {node.op}")
+            is_allowed = node.op not in WORD_OPS or node.op == "shuffle_bytes"
+            _require(is_allowed, f"only a tile program has {node.op}")
         if isinstance(node, Axis):
             _require(not free_axes(node.extent), f"the extent of {node.name} varies with an axis")
         if isinstance(node, Scan):

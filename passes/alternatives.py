@@ -18,6 +18,7 @@ WAYS = {
     "fusion": ("inline", "store"),
     "layout": tuple(f"dim{dim}" for dim in range(MOST_DIMS)),  # the dimension that is innermost in memory
     "panels": ("none", "1", "2", "3", "4"),  # their width, in vectors
+    "arithmetic": ("int8", "float"),  # of a quantised layer, where activations may be int8
     "rows": ("merged", "apart"),  # the axes of a convolution's pixels
 }
 

@@ -122,7 +122,9 @@ def _aten_ops(state: PassState) -> None:
 
 
 def _quantise(state: PassState) -> None:
-    state.program, state.packings = weights_as_matrices(state.program, state.quantised, state.machine)
+    state.program, state.packings = weights_as_matrices(
+        state.program, state.quantised, state.machine, state.chooser, state.batch_invariant
+    )
 
 
 def _winograd(state: PassState) -> None:

@@ -6,6 +6,7 @@ import itertools
 import random
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -154,6 +155,24 @@ def low_precision(genes: Genes) -> Program:
         ),
         "activations": genes("activations", (None, "int8")),
     }
+    return program
+
+
+def integer_layers(genes: Genes) -> Program:
+    """Two layers with int8 activations, so that the first rounds its result for the second."""
+    inner, outer = (genes(name, (64, 128, 256, 384, 576, 768, 1536)) for name in ("inner", "outer"))
+    side, taps = genes("side", (1, 7, 14, 28, 56)), genes("taps", (0, 0, 1, 3))
+    _require(side**2 * inner * outer * max(taps, 1) ** 2, 1e5, MOST_MULTIPLIES)
+    activation = ACTIVATIONS[genes("activation", ("relu", "silu"))]
+    if taps:
+        x = torch.zeros(1, outer, side, side).contiguous(memory_format=torch.channels_last)
+        layer, window = partial(F.conv2d, padding=taps // 2), (taps, taps)
+    else:
+        x, layer, window = torch.zeros(side**2, outer), F.linear, ()
+    weights = [torch.zeros(inner, outer, *window), torch.zeros(outer, inner, *window)]
+    program = Program(lambda x, a, b: layer(activation(layer(x, a)), b), [x], weights)
+    formats = ("int8sym", "int8") if taps else ("int8sym", "int8sym", "q4_0", "q8_0", "q4_k", "nf4")
+    program.options = {"freeze": True, "weights": genes("format", formats), "activations": "int8"}
     return program
 
 
@@ -459,6 +478,7 @@ FAMILIES: dict[Callable[[Genes], Program], int] = {
     biased_attention: 12,
     perceptron: 12,
     backward: 12,
+    integer_layers: 40,
 }
 
 

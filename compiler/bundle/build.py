@@ -10,7 +10,7 @@ import warnings
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
 import torch
@@ -20,7 +20,7 @@ from torch._subclasses import FakeTensorMode
 from tilewright.bundle.bundle import Bundle
 from tilewright.bundle.export import Traced, trace_model
 from tilewright.bundle.options import bundle_options
-from tilewright.bundle.samples import run_in_eager, split_samples, with_example_from
+from tilewright.bundle.samples import split_samples, with_example_from
 from tilewright.bundle.strides import with_stride_symbols
 from tilewright.bundle.verify import Check, check_build
 from tilewright.bundle.writer import BundleWriter
@@ -68,15 +68,18 @@ def compile(
     `example_inputs` is a tensor, a tuple of arguments or a dict of keyword arguments. `dynamic` names the
     dimensions that may vary, as in `{"x": {0: "batch"}}`. `target` may be a list. `calibration` is
     a list of sample inputs, or a file of text or tensors, to which the rounding of weights is fitted.
+    With True, scales are searched with no data, as they are by default for a Hugging Face model. False turns that off.
     """
     target = options.pop("target", None)
     targets = [target] if isinstance(target, str) or not isinstance(target, Sequence | None) else target or ()
-    parsed = bundle_options(options, targets)
+    bundle_options(options, targets, is_quantised=isinstance(model, str | os.PathLike))
     # Tracing changes torch's global state, and so does Dynamo. Tracing and the check also swap the model's weights.
     with fork_safe_lock(compile_lock):
         if threading.current_thread() is not threading.main_thread():
             _keep_fake_device_guard()
-        built = build(_as_model(model, example_inputs, dynamic), parsed, targets, calibration=calibration)
+        opened = _as_model(model, example_inputs, dynamic)
+        parsed = bundle_options(options, targets, opened.is_quantised)
+        built = build(opened, parsed, targets, calibration=calibration)
     for note in (*built.notes, *(gap for check in built.checks for gap in check.unchecked)):
         warnings.warn(note, BundleWarning, stacklevel=2)
     return built.bundle
@@ -135,9 +138,16 @@ def build(
     Without `all_ranges`, code is scheduled only for the example's sizes, which is enough to look at it.
     Kernels take the strides of the inputs named in `strided` as arguments.
     """
-    if calibration is not None and not options.weights:
+    has_data = not isinstance(calibration, bool | None)
+    if (has_data or calibration) and not options.weights:
         raise OptionError("`calibration` needs the option 'weights'")
-    samples = [] if calibration is None else samples_of(model, calibration)
+    if model.is_quantised and (has_data or calibration or options.chooses_formats or options.hadamard):
+        raise OptionError(
+            f"{model.name} is quantised already, so calibration, 'auto' and 'hadamard' do not apply"
+        )
+    if calibration is None:
+        calibration = is_pretrained(model.module) and not model.is_quantised
+    samples = samples_of(model, calibration) if has_data else []
     with stage(f"Tracing {model.name}"):
         model, traced, notes = _trace(model, options.strict)
     traced = with_stride_symbols(traced, strided) if strided else traced
@@ -145,8 +155,8 @@ def build(
     targets = list(dict.fromkeys(map(full_name, targets or [device_target(device)])))
     fitted, judged = split_samples(samples)
     traced = with_example_from(traced, model, fitted)
-    run_samples = partial(run_in_eager, fitted, traced) if fitted else None
-    writer = BundleWriter(model.name, traced, options, model.step is not None, all_ranges, run_samples)
+    is_causal, is_fitted = model.step is not None, has_data or calibration
+    writer = BundleWriter(model.name, traced, options, is_causal, all_ranges, fitted if is_fitted else None)
     with overrides or contextlib.nullcontext():
         for target in targets:
             with stage(f"Compiling for {target}"):
@@ -156,7 +166,7 @@ def build(
         with stage(f"Checking {entry['target']}"):
             checks.append(check_build(writer, model, entry, judged))
         entry["check"] = dataclasses.asdict(checks[-1])
-    if options.weights and not any(writer.dequantised.values()):
+    if options.weights and not any(x["formats"] for x in writer.contents.manifest["builds"]):
         notes.append("the model has no weight matrices that the format applies to, so nothing is quantised")
     return Built(Bundle(writer.contents), model, traced, checks, notes)
 

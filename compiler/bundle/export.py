@@ -123,7 +123,7 @@ class _Flat(torch.nn.Module):
             remaining = iter(tensors)
             items = list(map_tensors(model.arguments, lambda _: next(remaining)).items())
             args, kwargs = [value for _, value in items[: model.positional]], dict(items[model.positional :])
-            with model.imports():
+            with model.running():
                 result = function(*args, **kwargs)
             structure, leaves = flatten(result, is_output, "the result")
             results.append(structure)

@@ -36,7 +36,7 @@ def run_in_eager(samples: Sequence[Model], traced: Traced) -> None:
         for sample in counted("calibrating on sample", samples):
             args, kwargs = sample.example()
             try:
-                with sample.imports():
+                with sample.running():
                     sample.module(*args, **kwargs)
             except Exception as error:
                 problem = (

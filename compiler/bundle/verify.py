@@ -29,6 +29,7 @@ from tilewright.passes.analysis.work import flops
 from tilewright.passes.kernel.canonicalise import KernelCall
 from tilewright.passes.schedule.precision import MATRIX_PRODUCT
 from tilewright.passes.target.machine import Machine
+from tilewright.quant.coded import codes_of
 from tilewright.report import Loss
 from tilewright.runtime.engine import Engine, device_target
 from tilewright.support.compare import EXACT, ROUNDED_ACTIVATIONS, TF32, TOLERANCES, errors_between
@@ -231,7 +232,7 @@ class _Checker:
         return {name: evaluate(x.shape[dim], values) for x, names in dims for dim, name in names.items()}
 
     def _eager(self, model: Model, seed: int = 0) -> Any:
-        with model.imports():
+        with model.running():
             return self._call(model.module, model, map(self.weights.get, self.writer.traced.state), seed=seed)
 
     def _call(
@@ -267,7 +268,7 @@ class _Checker:
                 return x
             return x * (1 + torch.finfo(x.dtype).eps * torch.randint_like(x, -1, 2))
 
-        with self.replaced({name: nudged(x) for name, x in self.weights.items()}):
+        with self.replaced({name: nudged(x) for name, x in self.weights.items() if not codes_of(x)}):
             shaken = dataclasses.replace(model, arguments=map_tensors(model.arguments, nudged))
             noise = errors_between(self._eager(shaken, seed=1), want)
         kept = {}

@@ -6,8 +6,9 @@ import dataclasses
 import importlib.metadata
 import math
 import zlib
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -20,6 +21,7 @@ from tilewright.bundle.format.hardware import hardware
 from tilewright.bundle.format.native import NativeWriter
 from tilewright.bundle.kv_cache import INPUTS
 from tilewright.bundle.loader import planning_engine
+from tilewright.bundle.samples import run_in_eager
 from tilewright.bundle.symbols import program_with
 from tilewright.capture.captured import Body
 from tilewright.cpu.engine import CpuEngine
@@ -31,13 +33,15 @@ from tilewright.ir.expr import Tensor
 from tilewright.ir.index import hint
 from tilewright.ir.printer import to_text
 from tilewright.ir.program import Call, Opaque, values_in
+from tilewright.models.model import Model
 from tilewright.options import Options
 from tilewright.passes.kernel.graph import KernelGraph
 from tilewright.passes.plan.plan import Plan
 from tilewright.passes.quant.packing import Packing
 from tilewright.passes.schedule.size_buckets import Key, SizeBuckets
 from tilewright.quant.calibration import calibrated
-from tilewright.quant.packer import dequantised, moved
+from tilewright.quant.coded import codes_of, materialised
+from tilewright.quant.packer import dequantised
 from tilewright.quant.sample import Sample
 from tilewright.report.explain import layer_report
 from tilewright.runtime.engine import Engine
@@ -57,10 +61,13 @@ class BundleWriter:
         options: Options,
         is_causal: bool,
         all_ranges: bool,
-        run_samples: Callable[[], object] | None,
+        samples: Sequence[Model] | None,
     ) -> None:
         self.traced, self.options, self.is_causal = traced, options, is_causal
-        self.all_ranges, self._run_samples = all_ranges, run_samples
+        self.all_ranges = all_ranges
+        self._samples = (
+            samples  # to fit the rounding to. With no items scales are searched, and with None not.
+        )
         self._fitted: dict[Hashable, torch.Tensor] = {}
         manifest: dict[str, Any] = {
             "tilewright": importlib.metadata.version("tilewright"),
@@ -84,7 +91,9 @@ class BundleWriter:
         build: dict[str, Any] = {"target": target, "hardware": hardware(engine.machine), "graphs": []}
         native = NativeWriter(engine, f"code/{folder}") if isinstance(engine, CpuEngine) else None
         traced = self.traced
-        sample = Sample(traced.graph, traced.example) if traced.graph else None
+        sample = (
+            Sample(traced.graph, traced.example, is_calibrated=bool(self._samples)) if traced.graph else None
+        )
         context = CompileContext(engine, replace(self.options, target=target), traced.static_inputs, sample)
         # Decoding has a graph of its own, because one token fuses otherwise than many.
         for number, fixed in enumerate([{"length": 1}, {}] if self.is_causal else [{}]):
@@ -121,11 +130,14 @@ class BundleWriter:
         labels = dict(zip(declared, traced.names, strict=True))
         used = _values_used(optimised)
         if optimised.prepare:
-            values |= {packing.source.name: x for packing, x in self._to_pack(optimised).items()}
+            coded = {packing.source.name: x for packing, x in self._to_pack(optimised).items() if codes_of(x)}
             host = planning_engine("cpu")
             steps = plan_kernels(replace(optimised, steps=()), CompileContext(host)).prepare
             preparation = Preparation(steps, host, used.keys())
-            results = preparation(tuple(_laid_out(values[x], declared[x]) for x in preparation.sources))
+            sources = (
+                coded[x] if x in coded else _laid_out(values[x], declared[x]) for x in preparation.sources
+            )
+            results = preparation(tuple(sources))
             values |= zip(preparation.results, results, strict=True)
             declared |= {name: used[name] for name in preparation.results}
         inputs = [x for name, x in declared.items() if name in used]
@@ -141,12 +153,14 @@ class BundleWriter:
     def _to_pack(self, optimised: KernelGraph) -> dict[Packing, torch.Tensor]:
         """The weights to quantise, or their calibrated stand-ins, which graphs and targets share."""
         weights = self._originals(optimised)
-        if not self._run_samples:
+        if self._samples is None:
             return weights
-        keys = {x: (x.name, x.arrangement, x.layout.format, x.layout.rotated) for x in weights}
+        keys = {
+            x: (x.name, x.arrangement, x.layout.format, x.layout.rotated, x.layout.balanced) for x in weights
+        }
         new = {x: weight for x, weight in weights.items() if keys[x] not in self._fitted}
-        for packing, fitted in calibrated(new, self._run_samples).items():
-            self._fitted[keys[packing]] = moved(fitted, _laid_out(fitted, packing.source))
+        fitted = calibrated(new, partial(run_in_eager, self._samples, self.traced))
+        self._fitted |= {keys[packing]: x for packing, x in fitted.items()}
         return {x: self._fitted[key] for x, key in keys.items()}
 
     def _constant(self, name: str, value: Any, declared: Any) -> Any:
@@ -202,8 +216,9 @@ class BundleWriter:
         self.dequantised[target] = {}
         for packing, weight in counted("measuring weight", originals.items()):
             rounded = dequantised(packing, sources[packing]).to(weight.device)
-            self.dequantised[target][packing.name] = rounded
-            reports.append(dataclasses.asdict(layer_report(packing, weight, rounded=rounded)))
+            if not ((codes := codes_of(weight)) and codes.suit(packing)):  # or else eager decodes it
+                self.dequantised[target][packing.name] = rounded
+            reports.append(dataclasses.asdict(layer_report(packing, materialised(weight), rounded=rounded)))
         return reports
 
 
@@ -221,6 +236,7 @@ def _values_used(optimised: KernelGraph) -> dict[str, Tensor | Opaque]:
 
 def _laid_out(tensor: torch.Tensor, declared: Any) -> torch.Tensor:
     """The tensor on the CPU, with the strides that it was traced with."""
+    tensor = materialised(tensor)
     if not isinstance(declared, Tensor):
         return tensor.cpu().resolve_conj().contiguous()
     if tensor.is_cpu and tensor.stride() == declared.strides:

@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 ModelFile = Annotated[
     str,
     typer.Argument(
-        metavar="FILE", help="A .pt2, .py or .tile file, file.py:name, or a Hugging Face folder or ID."
+        metavar="FILE", help="A .pt2, .py, .gguf or .tile file, file.py:name, or a Hugging Face folder or ID."
     ),
 ]
 ModelOrBundle = Annotated[str, typer.Argument(metavar="FILE", help="Whatever `compile` takes, or a bundle.")]
@@ -146,7 +146,7 @@ def compile_file(file: str, flags: Flags, all_ranges: bool, strided: Sequence[st
         _import(plugin)
     settings, targets = _settings(flags), flags.target or []
     if not (file.lower().count(".py") and flags.weights):  # such a file may register its own format
-        bundle_options(settings, targets)
+        bundle_options(settings, targets, is_quantised=not file.lower().count(".py"))
     if flags.calibrate and not flags.weights:
         raise WrongUse("--calibrate needs --weights")
     check_kind(file)
@@ -162,7 +162,7 @@ def compile_file(file: str, flags: Flags, all_ranges: bool, strided: Sequence[st
     steered = functools.partial(overrides, _dumper(flags.dump_ir), disabled)
     try:
         with steered():  # it refuses an unknown pass
-            options = bundle_options(settings, targets)
+            options = bundle_options(settings, targets, model.is_quantised)
         built = build(
             model, options, targets, stage, steered(knobs, decisions), all_ranges, strided, flags.calibrate
         )

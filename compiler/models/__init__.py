@@ -26,14 +26,16 @@ _REFUSED = {
     "torchscript": f"is a TorchScript model, which Tilewright does not read. {_INSTEAD}",
     "bundle": "is a bundle already. Use `tilewright run`, `bench` or `explain` on it, or tilewright.load",
     "truncated": "is truncated or damaged: it starts as a zip archive, but does not end as one",
+    "not gguf": "is damaged, or no GGUF file: it does not start with GGUF",
     "empty": "is empty",
-    "unknown": "is not a .pt2, .py or .tile file, or a Hugging Face folder",
+    "unknown": "is not a .pt2, .py, .gguf or .tile file, or a Hugging Face folder",
 }
 _BY_SUFFIX = {
     ".py": "python",
     ".tile": "tile",
     ".onnx": "onnx",
-    **dict.fromkeys((".pt", ".pth", ".bin", ".ckpt", ".safetensors", ".pkl", ".gguf"), "weights"),
+    ".gguf": "not gguf",
+    **dict.fromkeys((".pt", ".pth", ".bin", ".ckpt", ".safetensors", ".pkl"), "weights"),
 }
 _BY_MEMBER = {
     "manifest.json": "bundle",
@@ -79,6 +81,8 @@ def _kind_of_file(path: Path) -> str:
         except (zipfile.BadZipFile, NotImplementedError, ValueError):
             return "truncated"
         return next((kind for member, kind in _BY_MEMBER.items() if member in members), "unknown")
+    if start.startswith(b"GGUF"):
+        return "gguf"
     if path.suffix.lower() in _BY_SUFFIX:
         return _BY_SUFFIX[path.suffix.lower()]
     if start[0] == 0x80 or start[8:10] == b'{"':  # a pickle, or safetensors
@@ -123,7 +127,7 @@ def open_model(
         raise OptionError(f"a model can't be converted to {dtype}; for quantised weights, use --weights")
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
-        if kind == "pretrained":
+        if kind in ("pretrained", "gguf"):
             return open_pretrained(str(path), inputs, sizes, floats or torch.float32, trust_remote_code)
         if kind == "exported":
             return open_exported(path).resized(sizes)

@@ -61,7 +61,8 @@ def cached_step(model: Model) -> Model | None:
     module: Any = model.module
     ids = model.arguments["input_ids"]
     step = Step(module)
-    result = module(input_ids=ids[:1, :2], use_cache=True)
+    with model.running():
+        result = module(input_ids=ids[:1, :2], use_cache=True)
     layers = getattr(getattr(result, step.cache_name, None), "layers", None)
     # A window is also in the mask, so a layer that has one may keep all its keys.
     if not layers or any(type(x) not in (DynamicLayer, DynamicSlidingWindowLayer) for x in layers):

@@ -12,8 +12,10 @@ from typing import Any
 import torch
 
 from tilewright.models.exported import first_line
+from tilewright.models.gptq_awq import is_packed, load_packed
 from tilewright.models.input_specs import described_model
 from tilewright.models.model import Model, ModelError, model_of, parameters_of, random_tensor
+from tilewright.quant.coded import Decoding, codes_of
 
 TEXT_LENGTH, DECODER_LENGTH, SAMPLES, IMAGE_SIDE = 128, 16, 16000, 224
 _FILLS = {"attention_mask": 1, "token_type_ids": 0}
@@ -29,10 +31,14 @@ def open_pretrained(
     trust_remote_code: bool,
 ) -> Model:
     module = _load(location, dtype, trust_remote_code)
-    name = Path(location).resolve().name
-    if inputs:
-        return adapted(described_model(module, name, inputs, sizes))
-    return adapted(_with_example(module, name).resized(sizes))
+    path = Path(location).resolve()
+    name = path.stem if path.is_file() else path.name
+    model = (
+        described_model(module, name, inputs, sizes) if inputs else _with_example(module, name).resized(sizes)
+    )
+    if any(map(codes_of, module.parameters())):
+        model = dataclasses.replace(model, running=Decoding, is_quantised=True)
+    return adapted(model)
 
 
 def _load(location: str, dtype: torch.dtype, trust_remote_code: bool) -> Any:
@@ -42,15 +48,23 @@ def _load(location: str, dtype: torch.dtype, trust_remote_code: bool) -> Any:
         raise ModelError(f"{location} needs transformers: pip install 'tilewright[models]'") from None
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
+    if Path(location).is_file():
+        from tilewright.models.gguf_file import load_gguf
+
+        return load_gguf(Path(location), dtype)
     try:
         config = transformers.AutoConfig.from_pretrained(location, trust_remote_code=trust_remote_code)
         named = (config.architectures or [""])[0]
         kind = getattr(transformers, named, transformers.AutoModel)
         if trust_remote_code and (remote := [x for x in getattr(config, "auto_map", ()) if "AutoModel" in x]):
             kind = getattr(transformers, max(remote, key=len))
+        if is_packed(config):
+            return load_packed(location, kind, config, dtype)
         module, loaded = kind.from_pretrained(
             location, dtype=dtype, trust_remote_code=trust_remote_code, output_loading_info=True
         )
+    except ModelError:
+        raise
     except Exception as error:
         if "trust_remote_code" in str(error):
             raise ModelError(

@@ -37,7 +37,8 @@ class Model:
     program: Program | None = None
     remake: Callable[[Mapping[str, int]], dict[str, Any]] | None = None  # makes an example of other sizes
     step: Model | None = None  # of a causal model: the form that reads and writes a KV cache
-    imports: Callable[[], AbstractContextManager[Any]] = nullcontext  # holds while the module's code runs
+    running: Callable[[], AbstractContextManager[Any]] = nullcontext  # holds while the module's code runs
+    is_quantised: bool = False  # its weights are stand-ins for a checkpoint's codes
 
     @property
     def tensors(self) -> dict[str, torch.Tensor]:

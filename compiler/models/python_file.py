@@ -26,7 +26,7 @@ from tilewright.support.text import MAX_TEXT_BYTES, read_text
 def open_python(path: Path, name: str | None, inputs: Sequence[str], sizes: Mapping[str, int]) -> Model:
     neighbours = Neighbours(path)
     with neighbours.first():
-        return dataclasses.replace(_model_in(path, name, inputs, sizes), imports=neighbours.first)
+        return dataclasses.replace(_model_in(path, name, inputs, sizes), running=neighbours.first)
 
 
 def _model_in(path: Path, name: str | None, inputs: Sequence[str], sizes: Mapping[str, int]) -> Model:

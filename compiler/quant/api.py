@@ -24,12 +24,12 @@ class Quantized:
     offsets: torch.Tensor | None = None
     tensor_scale: torch.Tensor | None = None
     source: torch.Tensor | None = None  # where it needs a gradient
+    block_scales: torch.Tensor | None = None
+    block_offsets: torch.Tensor | None = None
 
     @property
     def nbytes(self) -> int:
-        return sum(
-            x.nbytes for x in (self.codes, self.scales, self.offsets, self.tensor_scale) if x is not None
-        )
+        return sum(getattr(self, name).nbytes for name in _part_names(self.format))
 
     def unpacked_codes(self) -> torch.Tensor:
         """One byte for each value. A signed integer is in two's complement, and a float has its usual bits."""

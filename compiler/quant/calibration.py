@@ -11,8 +11,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from tilewright.passes.quant.formats import FormatError
 from tilewright.passes.quant.packing import Packing
+from tilewright.quant.coded import Codes, stand_in
 from tilewright.quant.fitted_rounding import fit
-from tilewright.quant.packer import as_matrices, check_weight, rotate, standing_for
+from tilewright.quant.matrices import as_matrices, rotate
+from tilewright.quant.packer import check_weight
 from tilewright.support.progress import counted
 
 aten = torch.ops.aten
@@ -35,16 +37,33 @@ def calibrated(weights: Weights, run_samples: Callable[[], object]) -> dict[Pack
         with _Hessians(some) as recorder:
             run_samples()
         for packing in counted("rounding weight", some):
-            weight, layout, hessian = some[packing], packing.layout, recorder.sums.pop(packing, None)
+            hessian = recorder.sums.pop(packing, None)
             if hessian is not None and not hessian.isfinite().all():
                 raise FormatError(
                     f"the inputs of {packing.name} hold NaN or infinity on the calibration data"
                 )
-            matrices = as_matrices(weight, packing.arrangement)
-            if layout.rotated:
-                matrices, hessian = rotate(matrices), None if hessian is None else rotate(rotate(hessian).T)
-            results[packing] = standing_for(fit(matrices, layout.format, hessian), packing, weight)
+            results[packing] = _fitted(packing, some[packing], hessian)
     return results
+
+
+def _fitted(packing: Packing, weight: torch.Tensor, hessian: torch.Tensor | None) -> torch.Tensor:
+    layout, matrices, balance = packing.layout, as_matrices(weight, packing.arrangement), None
+    if layout.rotated:
+        matrices, hessian = rotate(matrices), None if hessian is None else rotate(rotate(hessian).T)
+    if layout.balanced:
+        balance = (
+            matrices.new_ones(layout.shape[2]).float() if hessian is None else _balance(hessian.diagonal())
+        )
+        matrices, hessian = matrices / balance, None if hessian is None else hessian * balance.outer(balance)
+    rounded = fit(matrices, layout.format, hessian)
+    codes = Codes(layout.format, packing.arrangement, lambda: rounded, layout.rotated, balance)
+    return stand_in(codes, weight.shape, weight.dtype)
+
+
+def _balance(squares: torch.Tensor) -> torch.Tensor:
+    """What to multiply each input by, so that a large one shares its size with its weights, as in SmoothQuant."""
+    typical = squares.median().clamp(min=1e-6 * float(squares.max()) + 1e-30)
+    return (squares / typical).clamp(min=1) ** -0.25
 
 
 def _passes(weights: Weights) -> Iterator[Weights]:
@@ -101,7 +120,10 @@ class _Hessians(TorchDispatchMode):
         )
         for image in (x.unsqueeze(2) if missing else x).split(1):
             if (patches := F.unfold(image.float(), *window).mT).shape[-1] == found[0].layout.shape[2]:
-                self._add(found[0], patches)
+                order = [dim - 1 for dim in found[0].arrangement.depth]
+                places = torch.arange(patches.shape[-1]).view(operand.shape[1:])
+                order += [dim for dim in range(places.dim()) if dim not in order]
+                self._add(found[0], patches[..., places.permute(order).flatten()])
 
     def _add(self, packing: Packing, vectors: torch.Tensor) -> None:
         rows = vectors.flatten(0, -2).float()

@@ -37,7 +37,7 @@ def fit(matrices: torch.Tensor, format: Format, hessian: torch.Tensor | None) ->
     if hessian is not None:
         hessian = hessian.double() / hessian.diagonal().mean().clamp(min=1e-30)
         hessian.diagonal().add_(DAMPING)
-    if format.group == PER_TENSOR or format.scale is Scale.E4M3:  # all groups share a scale
+    if format.group == PER_TENSOR or format.scale in (Scale.E4M3, Scale.BLOCK):  # groups share a scale
         rounded = round_to(matrices, format, 2)
     else:
         importance = matrices.new_ones(depth) if hessian is None else hessian.diagonal().float()
@@ -67,7 +67,7 @@ def _search(matrices: torch.Tensor, format: Format, importance: torch.Tensor) ->
         values = values_of(tried[-1], format, 2)
         errors.append(((grouped(values, size, 2) - groups).double().square() * weights).sum(3))
     best = torch.stack(errors).argmin(0, keepdim=True)
-    places = (best.repeat_interleave(size, 3)[..., :depth], best, best, None)
+    places = (best.repeat_interleave(size, 3)[..., :depth], best, best, None, None, None)
     parts = zip(zip(*tried, strict=True), places, strict=True)
     return Rounded(*(None if x[0] is None else torch.stack(x).gather(0, at)[0] for x, at in parts))  # type: ignore[arg-type]
 

@@ -14,7 +14,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 from tilewright.options import DEFAULT_WEIGHT_BITS, OptionError, Options
 from tilewright.passes.quant.formats import Format, format_named
 from tilewright.passes.quantise import QuantSpec
-from tilewright.quant.packer import as_matrices, as_weight, check_weight
+from tilewright.quant.matrices import as_matrices, as_weight
+from tilewright.quant.packer import check_weight
 from tilewright.quant.rounding import round_to, values_of
 from tilewright.quant.sample import Sample
 from tilewright.quant.sensitivity import Calibration, Sensitivity
@@ -46,7 +47,8 @@ def allot(
 ) -> dict[int, QuantSpec | None]:
     """How to store each weight within the budget, by the position of its input.
 
-    Of what is `wanted`, this changes only the format, and whether activations stay wide.
+    Of what is `wanted`, this changes the format, and whether activations stay wide. The error of those that do not is
+    estimated for the finest rounding, so they get that.
     """
     if sample is None or any(x is None for x in sample.inputs):
         raise OptionError("weights='auto' needs sample inputs that are plain tensors")
@@ -60,7 +62,7 @@ def allot(
     for position, spec in wanted.items():
         format, narrow = known[position][key]
         activations = spec.activations if narrow else None
-        specs[position] = format and replace(spec, format=format, activations=activations)
+        specs[position] = format and replace(spec, format=format, activations=activations, is_sensitive=True)
     return specs
 
 

@@ -3,70 +3,29 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 import torch.nn.functional as F
-from torch.utils.weak import WeakIdKeyDictionary
 
 from tilewright.ir.arithmetic import torch_dtype
+from tilewright.ir.dtypes import DType
 from tilewright.passes.quant.formats import PER_TENSOR, Format, FormatError, Half, Plane, Scale, Table
-from tilewright.passes.quant.packing import ROTATED_BLOCK, BitLayout, DimRoles, Packing
+from tilewright.passes.quant.packing import BitLayout, Packing
+from tilewright.quant.coded import codes_of, materialised
+from tilewright.quant.matrices import as_matrices, as_weight, rotate
 from tilewright.quant.rounding import Rounded, round_to, values_of
 
 _CHUNK = 1 << 19  # values that are rounded at once, so that the temporaries stay in cache
 
 Allocator = Callable[[int, torch.dtype], torch.Tensor]
 
-_given_codes: WeakIdKeyDictionary = WeakIdKeyDictionary()
-
-
-def as_matrices(weight: torch.Tensor, arrangement: DimRoles) -> torch.Tensor:
-    """The weight as a stack of matrices: `[stack, rows, depth]`."""
-    return weight.detach().permute(arrangement.order).reshape(arrangement.shape_of(tuple(weight.shape)))
-
-
-def as_weight(matrices: torch.Tensor, arrangement: DimRoles, like: torch.Tensor) -> torch.Tensor:
-    """The inverse of `as_matrices`, with the type and the strides of `like`."""
-    order = arrangement.order
-    permuted = matrices.reshape([like.shape[dim] for dim in order])
-    weight = permuted.permute([order.index(dim) for dim in range(len(order))])
-    return torch.empty_like(like).copy_(weight)
-
-
-def rotate(matrices: torch.Tensor) -> torch.Tensor:
-    """Each block times the normalised Hadamard matrix, which is its own inverse."""
-    hadamard = matrices.new_ones((1, 1), dtype=torch.float32)
-    while len(hadamard) < ROTATED_BLOCK:
-        hadamard = torch.kron(hadamard.new_tensor([[1, 1], [1, -1]]), hadamard)
-    blocks = matrices.float().unflatten(-1, (-1, ROTATED_BLOCK))
-    with torch.autocast(matrices.device.type, enabled=False):
-        return (blocks @ (hadamard / math.sqrt(ROTATED_BLOCK))).flatten(-2)
-
-
-def standing_for(rounded: Rounded, packing: Packing, like: torch.Tensor) -> torch.Tensor:
-    """A weight with the values of some codes, which packs to those codes and is not rounded again."""
-    weight = _as_values([rounded], packing, like)
-    _given_codes[weight] = rounded
-    return weight
-
-
-def moved(stand_in: torch.Tensor, copy: torch.Tensor) -> torch.Tensor:
-    """Makes a copy of a stand-in, with other strides or on another device, stand for the same codes."""
-    _given_codes[copy] = Rounded._make(x if x is None else x.to(copy.device) for x in _given_codes[stand_in])
-    return copy
-
-
-def _as_values(rows: Iterable[Rounded], packing: Packing, like: torch.Tensor) -> torch.Tensor:
-    values = torch.cat([values_of(x, packing.layout.format, 2) for x in rows], 1)
-    return as_weight(rotate(values) if packing.layout.rotated else values, packing.arrangement, like)
-
 
 def _rounded_rows(packing: Packing, weight: torch.Tensor) -> Iterator[tuple[slice, Rounded]]:
-    if weight in _given_codes:
-        yield slice(0, None), _given_codes[weight]
+    if (codes := codes_of(weight)) and codes.suit(packing):
+        yield slice(0, None), codes.read()
         return
-    layout, matrices = packing.layout, as_matrices(weight, packing.arrangement)
+    layout, matrices = packing.layout, as_matrices(materialised(weight), packing.arrangement)
     stack, rows, depth = layout.shape
     at_once = layout.format.group == PER_TENSOR or layout.format.scale is Scale.E4M3
     step = rows if at_once else -(-_CHUNK // (stack * depth * layout.panel)) * layout.panel
@@ -84,8 +43,15 @@ def check_weight(name: str, weight: torch.Tensor, format: Format) -> None:
     largest = max(abs(float(end)) for end in torch.aminmax(weight))
     if not math.isfinite(largest):
         raise FormatError(f"can't store {name} as {format.name}: it holds NaN or infinite values")
-    dtype = torch_dtype(format.element.dtype) if isinstance(format.element, Half) else torch.bfloat16
-    if largest > torch.finfo(dtype).max:
+    has_f16_scales = format.scale in (Scale.F16, Scale.BLOCK)
+    dtype = (
+        format.element.dtype
+        if isinstance(format.element, Half)
+        else DType.f16
+        if has_f16_scales
+        else DType.bf16
+    )
+    if largest > torch.finfo(torch_dtype(dtype)).max:
         raise FormatError(f"can't store {name} as {format.name}: it holds a value as large as {largest:.3g}")
 
 
@@ -119,10 +85,15 @@ def pack(packing: Packing, weight: torch.Tensor, allocate: Allocator) -> tuple[t
             place(f"codes{plane.bits}", rows, _words(rounded.codes, layout, plane))
         for name in parts.keys() & {"scales", "offsets"}:
             place(name, rows, getattr(rounded, name).expand(*rounded.codes.shape[:2], layout.groups))
+        for name in parts.keys() & {"block_scales", "block_offsets"}:
+            place(name, rows, getattr(rounded, name))
         if rounded.tensor_scale is not None:
             parts["tensor_scale"].copy_(rounded.tensor_scale)
     if isinstance(element, Table):
         parts["table"].zero_()[: len(element.values)] = torch.tensor(element.values)
+    if layout.balanced:
+        codes = codes_of(weight)
+        parts["balance"][:] = 1 if codes is None or codes.balance is None else codes.balance
     return tuple(parts.values())
 
 
@@ -147,6 +118,7 @@ def _words(codes: torch.Tensor, layout: BitLayout, plane: Plane) -> torch.Tensor
 
 def dequantised(packing: Packing, weight: torch.Tensor) -> torch.Tensor:
     """The weight that the kernels compute with, in the original's shape and type."""
-    if weight in _given_codes:
-        return weight
-    return _as_values((x for _, x in _rounded_rows(packing, weight)), packing, weight)
+    if (codes := codes_of(weight)) and codes.suit(packing):
+        return materialised(weight)
+    values = torch.cat([values_of(x, packing.layout.format, 2) for _, x in _rounded_rows(packing, weight)], 1)
+    return as_weight(rotate(values) if packing.layout.rotated else values, packing.arrangement, weight)

@@ -3,13 +3,23 @@
 from __future__ import annotations
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch._subclasses.fake_tensor import is_fake
 
 from tilewright.ir.arithmetic import torch_dtype
-from tilewright.passes.quant.formats import E4M3, PER_TENSOR, Float, Format, Half, Integer, Scale, Table
+from tilewright.passes.quant.formats import (
+    E4M3,
+    PER_TENSOR,
+    SUPERBLOCK,
+    Float,
+    Format,
+    Half,
+    Integer,
+    Scale,
+    Table,
+)
 
 Scaled = Integer | Float | Table
 
@@ -21,9 +31,11 @@ class Rounded(NamedTuple):
     """A tensor as unpacked codes. Along the grouped dimension, its scales and offsets have one entry a group."""
 
     codes: torch.Tensor  # uint8, one for each value; an integer's counts from its lowest value
-    scales: torch.Tensor | None = None  # bfloat16, or uint8 codes
-    offsets: torch.Tensor | None = None  # bfloat16
+    scales: torch.Tensor | None = None  # as the format stores them
+    offsets: torch.Tensor | None = None
     tensor_scale: torch.Tensor | None = None  # float32
+    block_scales: torch.Tensor | None = None  # float16, one for each superblock
+    block_offsets: torch.Tensor | None = None
 
 
 def round_to(x: torch.Tensor, format: Format, dim: int) -> Rounded:
@@ -34,26 +46,56 @@ def round_to(x: torch.Tensor, format: Format, dim: int) -> Rounded:
     length = x.shape[dim]
     groups = grouped(x.float(), format.group_size(length), dim)
     within = list(range(groups.dim())) if format.group == PER_TENSOR else [dim + 1]
-    offsets = tensor_scale = None
+    rounded = _scales(groups, within, format, dim)
+    steps, offsets = (x.unsqueeze(dim + 1) for x in _of_groups(rounded, format, dim))
+    codes = nearest_codes((groups - offsets if format.has_offset else groups) / nonzero(steps), element)
+    return rounded._replace(codes=codes.flatten(dim, dim + 1).narrow(dim, 0, length))
+
+
+def _scales(groups: torch.Tensor, within: list[int], format: Format, dim: int) -> Rounded:
+    """All but the codes, for values that are cut into groups."""
+    element: Any = format.element
+
+    def each(x: torch.Tensor) -> torch.Tensor:
+        return x.squeeze(dim + 1)
+
     if format.scale is Scale.POWER:
-        scales = _shared_exponents(groups.abs().amax(within, keepdim=True), element)
-    elif format.scale is Scale.E4M3:
-        wanted = groups.abs().amax(within, keepdim=True) / element.largest
+        return Rounded(groups, each(_shared_exponents(groups.abs().amax(within, keepdim=True), element)))
+    if format.scale is Scale.E4M3:
+        wanted = each(groups.abs().amax(within, keepdim=True)) / element.largest
         tensor_scale = wanted.amax() / E4M3.largest
-        scales = _float_codes(wanted / nonzero(tensor_scale), E4M3)
-    elif format.has_offset:
-        assert isinstance(element, Integer)
-        scales, offsets = _fit_with_offset(groups, within, element)
-        groups = groups - offsets.float()
-    else:
-        scales = _fit(groups, within, element)
-    codes = nearest_codes(groups / nonzero(_scale_values(scales, tensor_scale, format)), element)
-    return Rounded(
-        codes.flatten(dim, dim + 1).narrow(dim, 0, length),
-        scales.squeeze(dim + 1),
-        None if offsets is None else offsets.squeeze(dim + 1),
-        tensor_scale,
+        return Rounded(groups, _float_codes(wanted / nonzero(tensor_scale), E4M3), None, tensor_scale)
+    if format.scale is Scale.BLOCK:
+        per_block, offsets, block_offsets = SUPERBLOCK // format.group, None, None
+        if format.has_offset:
+            offsets, block_offsets = _in_bytes(groups.amin(dim + 1).clamp(max=0), per_block, dim)
+            low = offsets * _spread(block_offsets.float(), per_block, offsets.shape[dim], dim)
+            wanted = (groups.amax(dim + 1) - low) / element.high
+        else:
+            wanted = each(_fit(groups, within, element)).float()
+        scales, block_scales = _in_bytes(wanted, per_block, dim)
+        return Rounded(groups, scales, offsets, None, block_scales, block_offsets)
+    dtype = torch_dtype(format.scale.dtype)
+    if format.has_zero_point:
+        low, high = (each(x(groups, within, keepdim=True)) for x in (torch.amin, torch.amax))
+        low, high = low.clamp(max=0), high.clamp(min=0)
+        scales = _away_from_zero((high - low) / element.high).to(dtype)
+        return Rounded(groups, scales, nearest_codes(-low / nonzero(scales.float()), element))
+    fitted = (
+        _fit_with_offset(groups, within, element) if format.has_offset else [_fit(groups, within, element)]
     )
+    return Rounded(groups, *(each(x).to(dtype) for x in fitted))
+
+
+def _in_bytes(x: torch.Tensor, per_block: int, dim: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """Signed bytes that are rounded outwards, and the float16 that multiplies each block of them."""
+    units = _away_from_zero(grouped(x, per_block, dim).abs().amax(dim + 1) / 127).clamp(min=2**-14).half()
+    steps = x / _spread(units.float(), per_block, x.shape[dim], dim)
+    return steps.abs().ceil().copysign(steps).to(torch.int8), units
+
+
+def _spread(x: torch.Tensor, times: int, length: int, dim: int) -> torch.Tensor:
+    return x.repeat_interleave(times, dim).narrow(dim, 0, length)
 
 
 def values_of(rounded: Rounded, format: Format, dim: int) -> torch.Tensor:
@@ -67,16 +109,27 @@ def values_of(rounded: Rounded, format: Format, dim: int) -> torch.Tensor:
 
 def steps_of(rounded: Rounded, format: Format, dim: int) -> tuple[torch.Tensor, torch.Tensor]:
     """The fp32 scale and offset of each code, in shapes that broadcast."""
+    (steps, offsets), length = _of_groups(rounded, format, dim), rounded.codes.shape[dim]
+    if format.group > 0:
+        steps = _spread(steps, format.group_size(length), length, dim)
+        offsets = _spread(offsets, format.group_size(length), length, dim) if format.has_offset else offsets
+    return steps, offsets
+
+
+def _of_groups(rounded: Rounded, format: Format, dim: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """The fp32 scale and offset of each group."""
     assert rounded.scales is not None
 
-    def spread(of_groups: torch.Tensor) -> torch.Tensor:
-        if format.group <= 0:
-            return of_groups
-        length = rounded.codes.shape[dim]
-        return of_groups.repeat_interleave(format.group_size(length), dim).narrow(dim, 0, length)
+    def times(x: torch.Tensor, blocks: torch.Tensor | None) -> torch.Tensor:
+        if blocks is None:
+            return x
+        return x * _spread(blocks.float(), SUPERBLOCK // format.group, x.shape[dim], dim)
 
-    steps = spread(_scale_values(rounded.scales, rounded.tensor_scale, format))
-    return steps, steps.new_zeros(()) if rounded.offsets is None else spread(rounded.offsets.float())
+    steps = times(_scale_values(rounded.scales, rounded.tensor_scale, format), rounded.block_scales)
+    if rounded.offsets is None:
+        return steps, steps.new_zeros([1] * steps.dim())
+    offsets = times(rounded.offsets.float(), rounded.block_offsets)
+    return steps, -offsets * steps if format.has_zero_point else offsets
 
 
 def grouped(x: torch.Tensor, size: int, dim: int) -> torch.Tensor:

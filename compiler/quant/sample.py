@@ -15,8 +15,9 @@ from tilewright.passes.quantise import QuantSpec
 class Sample:
     """One real call of the graph that a program was made from."""
 
-    graph: fx.GraphModule | None  # only where formats are to be chosen
+    graph: fx.GraphModule | None  # only where the options measure a sample
     inputs: Sequence[Any]  # by position; None where a value is not known
     phase: str = "inference"  # or "forward" or "backward", in training
     # By each weight's name, since a backward graph must round as its forward did.
     decided: dict[str, QuantSpec] = field(default_factory=dict)
+    is_calibrated: bool = False  # the weights will be rounded to suit sample inputs

@@ -5,6 +5,7 @@ from __future__ import annotations
 import fnmatch
 import warnings
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -12,9 +13,11 @@ import torch
 from tilewright.ir.expr import Tensor
 from tilewright.ir.program import Program
 from tilewright.options import AUTO, Options
+from tilewright.passes.quant.activations import has_coarse_scales
 from tilewright.passes.quant.formats import format_named
 from tilewright.passes.quant.weights import expose_weights, find_matrices, read_in_aten
 from tilewright.passes.quantise import QuantSpec
+from tilewright.quant.coded import codes_of
 from tilewright.quant.sample import Sample
 
 
@@ -43,24 +46,37 @@ def choose_storage(
         return next((patterns[p] for p in applying if _matches(p, spellings[weight])), None)
 
     formats = {weight: name for weight in matrices if (name := wanted(weight))}
+    given = {x: codes for x in matrices if sample and (codes := codes_of(sample.inputs[positions[x]]))}
+    # A checkpoint's weights keep their codes, unless another format was asked for.
+    chosen = {x: codes.format for x, codes in given.items() if codes.arrangement == matrices[x].arrangement}
+    chosen |= {weight: format_named("bf16" if name == AUTO else name) for weight, name in formats.items()}
     storages = {
         weight: QuantSpec(
             name=names[positions[weight]],
-            format=format_named("bf16" if name == AUTO else name),
+            format=format,
             arrangement=matrices[weight].arrangement,
             activations=activations,
             rotate=options.hadamard,
             frees_source=options.free_weights,
+            balance=bool(sample and sample.is_calibrated) and not options.batch_invariant,
         )
-        for weight, name in formats.items()
+        for weight, format in chosen.items()
     }
+    coarse = [
+        x for x, spec in storages.items() if spec.activations == "int8" and has_coarse_scales(spec.format)
+    ]
+    if coarse and sample:
+        from tilewright.quant.outliers import layers_with_outliers
+
+        found = layers_with_outliers(sample, [positions[x] for x in coarse])
+        storages |= {x: replace(storages[x], is_sensitive=True) for x in coarse if positions[x] in found}
     if automatic := [weight for weight, name in formats.items() if name == AUTO]:
         from tilewright.quant.mixed_precision import allot
 
         allotted = allot({positions[x]: storages.pop(x) for x in automatic}, sample, options)
         storages |= {x: storage for x in automatic if (storage := allotted[positions[x]])}
 
-    if left := [weight for weight in calls if wanted(weight)]:
+    if left := [x for x in calls if wanted(x) or (sample and codes_of(sample.inputs[positions[x]]))]:
         origins = calls[left[0]].origins
         reason = f"{origins[0].op} reads them in ATen" if origins else "a branch or a loop reads them"
         first = names[positions[left[0]]]

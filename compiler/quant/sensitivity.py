@@ -18,7 +18,7 @@ from torch.utils._pytree import tree_leaves
 
 from tilewright.passes.quant.activations import INT8_GROUP
 from tilewright.passes.quant.packing import DimRoles
-from tilewright.quant.packer import as_matrices
+from tilewright.quant.matrices import as_matrices
 
 aten = torch.ops.aten
 
@@ -45,7 +45,7 @@ def _source(node: fx.Node) -> fx.Node:
     return node
 
 
-class _Run(fx.Interpreter):
+class WatchedRun(fx.Interpreter):
     """Runs a graph without writing to its inputs, and keeps what the watched weights are multiplied with."""
 
     def __init__(self, graph: fx.GraphModule, watched: Collection[int] = ()) -> None:
@@ -65,11 +65,15 @@ class _Run(fx.Interpreter):
         if (left := _PRODUCTS.get(node.target)) is not None:
             position = self._watched.get(_source(node.args[left + 1]))  # type: ignore[arg-type]
             if position is not None:
-                # A node of its own gets only the gradient that comes through this product.
-                own = args[left].view_as(args[left]).requires_grad_()
-                self.operands.append((position, own))
-                args = (*args[:left], own, *args[left + 1 :])
+                args = (*args[:left], self.watch(position, *args[left : left + 2]), *args[left + 1 :])
         return self.call_function(node.target, args, kwargs)
+
+    def watch(self, position: int, operand: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+        """What to multiply the weight at a position with, in place of the operand."""
+        # A node of its own gets only the gradient that comes through this product.
+        own = operand.view_as(operand).requires_grad_()
+        self.operands.append((position, own))
+        return own
 
 
 class Calibration:
@@ -78,20 +82,20 @@ class Calibration:
     def __init__(self, graph: fx.GraphModule, inputs: Sequence[Any]) -> None:
         self._graph = graph
         self._inputs = [_plain(x) for x in inputs]
-        outputs = self._outputs(_Run(graph), {})
+        outputs = self._outputs(WatchedRun(graph), {})
         nodes = tree_leaves(graph.graph.output_node().args[0])
         floats = [i for i, x in enumerate(outputs) if isinstance(x, torch.Tensor) and x.is_floating_point()]
         logits = [i for i in floats if _source(nodes[i]).target in _PRODUCTS and _is_peaked(outputs[i])]
         self.gives_logits = bool(logits)
         self._reference = {i: outputs[i].float() for i in logits or floats if outputs[i].count_nonzero()}
 
-    def _outputs(self, run: _Run, replaced: Mapping[int, torch.Tensor]) -> list[Any]:
+    def _outputs(self, run: WatchedRun, replaced: Mapping[int, torch.Tensor]) -> list[Any]:
         with torch.random.fork_rng(devices=[]):
             return tree_leaves(run.run(*(replaced.get(i, x) for i, x in enumerate(self._inputs))))
 
     def error(self, weights: Mapping[int, torch.Tensor]) -> float:
         """The measured error of the outputs, with other weights in the place of some."""
-        outputs, total = self._outputs(_Run(self._graph), weights), 0.0
+        outputs, total = self._outputs(WatchedRun(self._graph), weights), 0.0
         for position, want in self._reference.items():
             got = outputs[position].float()
             if self.gives_logits:
@@ -103,7 +107,7 @@ class Calibration:
 
     def sensitivities(self, arrangements: Mapping[int, DimRoles]) -> dict[int, Sensitivity]:
         weights = {position: self._inputs[position].detach().requires_grad_() for position in arrangements}
-        run, found = _Run(self._graph, weights), {}
+        run, found = WatchedRun(self._graph, weights), {}
         with torch.enable_grad():
             outputs = self._outputs(run, weights)
         for position, weight in weights.items():
@@ -125,7 +129,7 @@ class Calibration:
                 found[position].rows += squares.sum(1).cpu() / PROBES
                 found[position].depth += squares.sum(0).cpu()
             for (position, operand), gradient in zip(run.operands, gradients[len(weights) :], strict=True):
-                found[position].activations += _rounding_error(operand.detach(), gradient) / PROBES
+                found[position].activations += rounding_error(operand.detach(), gradient) / PROBES
         for sensitivity in found.values():
             sensitivity.depth /= sensitivity.depth.sum().clamp(min=1e-38)
         return found
@@ -155,9 +159,11 @@ def _is_peaked(scores: torch.Tensor) -> bool:
     return entropy < math.log(scores.shape[-1]) / 2
 
 
-def _rounding_error(operand: torch.Tensor, gradient: torch.Tensor) -> float:
+def rounding_error(operand: torch.Tensor, gradient: torch.Tensor, largest: int = 127) -> float:
+    """The variance of the operand's rounding noise, summed with the squares of the gradient for weights."""
+
     def groups(x: torch.Tensor) -> torch.Tensor:
         return F.pad(x.float(), (0, -x.shape[-1] % INT8_GROUP)).unflatten(-1, (-1, INT8_GROUP))
 
-    steps = groups(operand).abs().amax(-1) / 127
+    steps = groups(operand).abs().amax(-1) / largest
     return float((groups(gradient).square().sum(-1) * steps.square()).sum() / 12)

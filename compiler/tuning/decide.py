@@ -19,8 +19,11 @@ WINOGRAD_GAIN = 0.5  # of a convolution's time, at most
 SHORTLIST = 2
 # A prediction overrules the rules only by more than its usual error, as a share of the kernels that it replaces.
 MARGIN = 0.15
+BRIEF_SECONDS = (
+    2e-4  # a graph that takes less gains too little to overrule the activations that were asked for
+)
 # The model has no times for ATen's ops, and panels change a time by less than its error. A search measures both.
-PREDICTED_KINDS = ("winograd", "fusion", "layout", "rows")
+PREDICTED_KINDS = ("winograd", "fusion", "layout", "rows", "arithmetic")
 
 
 @dataclass(frozen=True)
@@ -69,7 +72,8 @@ def _most_gain(opening: Opening) -> float:
 def _descend(opening: Opening, start: Variant, kept: Collection[Kernel], count: int) -> Verdict | None:
     """Takes the best single change while one is clearly faster. It costs up to `count` variants."""
     current, decisions = start, dict[Site, str]()
-    while changes := opening.changes(current, PREDICTED_KINDS)[:count]:
+    kinds = [x for x in PREDICTED_KINDS if x != "arithmetic" or opening.whole.seconds() > BRIEF_SECONDS]
+    while changes := opening.changes(current, kinds)[:count]:
         variants, count = {x: current.with_decisions(dict([x])) for x in changes}, count - len(changes)
         needed = {kernel for kernel in current.counts if kernel in kept}
         allowed = (

@@ -75,7 +75,7 @@ class Opening:
             (kind, name), way = change
             is_aside = name not in operands and name not in results
             return (
-                kind != "winograd",
+                kind not in ("winograd", "arithmetic"),
                 way == "inline",
                 is_aside,
                 kind == "layout",

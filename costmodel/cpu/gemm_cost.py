@@ -50,12 +50,20 @@ class GemmCost(LoopCost):
         left, right = statement.values
         is_wanted = (tilings.knob("grouped") > 0) & statement.kept[vector]
         even = np.gcd(tilings.blocks.astype(int), tilings.last_blocks.astype(int))
-        scales = [access.strides > 0 for access in right.accesses if access is not right.widest]
-        run = np.gcd(product(even, statement.folded & ~np.any(scales, axis=0)), RUNS[0])
+
+        def group_of(*values: Value) -> np.ndarray:
+            scales = [x.strides > 0 for value in values for x in value.accesses if x is not value.widest]
+            return product(even, statement.folded & ~np.any(scales, axis=0))
+
+        run = np.gcd(group_of(right), RUNS[0])
         self._in_runs = is_wanted & right.is_decoded & right.axes[vector] & (run >= RUNS[-1])
         self._on_integers = self._in_runs & left.is_int8 & (machine.byte_dots > 0)
         in_pairs = is_wanted & (left.is_bf16 and right.is_bf16 and machine.bf16_dots) & (run >= 2)
-        self._run = np.where(self._in_runs, run, 1)
+        self._run = np.where(self._on_integers, group_of(left, right), np.where(self._in_runs, run, 1))
+        # Without a dot of four bytes, 16-bit sums of whole bytes are widened at every step, or taken by nibbles.
+        has_bytes = right.widest is not None and right.widest.element_bytes > 0.75
+        pairs = 2 * (1 if not has_bytes else 1.2 if left.is_masked else 2)
+        self._byte_cost = 1 if machine.byte_dots == 4 else pairs
         self._terms = np.where(self._on_integers, 4, np.where(in_pairs, 2, 1))  # that one step takes
 
     def _register_tiles(self, vector: np.ndarray) -> None:
@@ -100,7 +108,7 @@ class GemmCost(LoopCost):
         multiplies = terms * tilings.at(self.padding, vector)
         depth, results = self.shape["depth block"], self.results
         deepest = np.where(statement.folded, tilings.blocks, 0).argmax(axis=1)
-        turn = np.where(self._in_runs, self._run / self._terms, tilings.knob("unroll"))
+        turn = np.where(self._in_runs, np.minimum(self._run, RUNS[0]) / self._terms, tilings.knob("unroll"))
         is_masked = length % lanes > 0
         masks = is_masked * (tilings.machine.vector_bytes < 64)
         held = (np.ceil(rows) * second * (1 + self._in_runs) + 1) * vectors + 1 + masks
@@ -108,7 +116,7 @@ class GemmCost(LoopCost):
         is_long = tilings.extents[deepest] > tilings.knob("unroll")
         is_rolled = is_long | (tilings.at(tilings.counts, deepest) > 1)
         events["multiplies"] += multiplies * ~self._on_integers
-        events["byte multiplies"] += multiplies * self._on_integers * 4 / max(tilings.machine.byte_dots, 1)
+        events["byte multiplies"] += multiplies * self._on_integers * self._byte_cost
         events["scaled runs"] += multiplies * self._in_runs * self._terms / self._run
         events["stalls"] += steps * cycles - multiplies / 2
         events["tile loads"] += steps * tiles * rows + multiplies / rows
@@ -164,7 +172,7 @@ class GemmCost(LoopCost):
             along=along,
             in_panels=in_panels,
             scattered=scattered,
-            computed=(self._terms == 1) & (not value.is_direct),
+            computed=((self._terms == 1) | value.is_masked) & (not value.is_direct),
             in_scratch=value.is_direct and not in_memory,
             in_groups=self._in_runs,
             depth_step=steps[self._deepest],

@@ -17,16 +17,16 @@ from tilewright.ir.dtypes import DType
 from tilewright.ir.expr import TRUE, Apply, Expr, Indirect, Load, NonNegative, Reduce, Tensor, apply
 from tilewright.ir.index import Axis, Idx, hint, stride_of
 from tilewright.ir.node import free_axes, walk
-from tilewright.ir.ops import OPS
+from tilewright.ir.ops import ALL_OPS
 from tilewright.ir.program import Kernel
 from tilewright.passes.analysis.casts import uncast
-from tilewright.passes.analysis.contraction import contraction_of
+from tilewright.passes.analysis.contraction import contraction_of, factors
 from tilewright.passes.analysis.loop_nest import loop_nest_of, revisited_axes
 from tilewright.passes.analysis.work import bytes_moved, flops, size_in_bytes, trip_count
 from tilewright.passes.cpu.task_grid import grid_orders
 from tilewright.passes.cpu.vector_axis import is_direct, is_panelled, size_of, wrap_of
 from tilewright.passes.lower import space_of
-from tilewright.passes.quant.match import has_int8_codes, is_decoded
+from tilewright.passes.quant.match import has_int8_codes, is_decoded, match_dequantise
 from tilewright.passes.target.machine import Machine
 
 
@@ -56,6 +56,7 @@ class Value:
     is_direct: bool
     is_decoded: bool
     is_int8: bool
+    is_masked: bool  # that int8 has 7 bits
     is_bf16: bool
     is_guarded: bool
 
@@ -127,7 +128,7 @@ class KernelSummary:
         costs: Counter[frozenset[Axis]] = Counter()
         for node in nodes:
             if isinstance(node, Apply):
-                costs[node.free] += OPS[node.op].cost
+                costs[node.free] += ALL_OPS[node.op].cost
         return Value(
             self.mask(free_axes(*roots)),
             (*stores, *(self._access(x.tensor, x.offset) for x in nodes if isinstance(x, Load))),
@@ -136,6 +137,7 @@ class KernelSummary:
             is_direct(roots[0]) or isinstance(roots[0], Reduce),
             is_decoded(roots[0]),
             has_int8_codes(roots[0]),
+            any(x.is_int8 and x.int8_range != (-128, 127) for x in map(match_dequantise, factors(roots[0]))),
             uncast(roots[0]).dtype is DType.bf16,
             any(isinstance(x, Load) and x.guard is not TRUE for x in nodes),
         )

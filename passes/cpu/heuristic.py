@@ -241,6 +241,8 @@ class Heuristic:
             vectors = [axis for axis in vectors if axis in own] or vectors
         if is_decoded(contraction.right):
             vectors = [axis for axis in vectors if self._has_panels(contraction, axis)] or vectors
+        if self._is_on_integers(contraction):
+            vectors = [axis for axis in vectors if axis in contraction.columns] or vectors
         for vector in vectors:
             pair = (vector if vector in sides[0] else row, vector if vector in sides[1] else column)
             tiled = [axis for axis in pair if axis and axis not in self.loop_nest.inner]

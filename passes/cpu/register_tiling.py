@@ -35,7 +35,7 @@ from tilewright.ir.tile import (
 from tilewright.passes.analysis.access import by_stride
 from tilewright.passes.analysis.work import arithmetic, loads_in
 from tilewright.passes.cpu.decisions import FOLD_CHAINS, register_tile
-from tilewright.passes.cpu.group_steps import run_statements
+from tilewright.passes.cpu.group_steps import GroupSteps
 from tilewright.passes.cpu.loop_peeling import LoopPiece, Peeler
 from tilewright.passes.cpu.prefetch import prefetches
 from tilewright.passes.cpu.staging import Scratch
@@ -147,8 +147,9 @@ class _Nester:
         if is_serial := self.scratch.is_serial(reduction):
             inner.sort(key=lambda loop: reduction.lanes.index(loop[0]))
         grouped, sums = self.scratch.grouped.get(var), self.scratch.sums.get(var)
-        if grouped and grouped.steps:
-            inner, unroll = [loop for loop in inner if loop[0] not in grouped.steps], 1
+        turns = [loop for loop in inner if grouped and loop[0] in grouped.turns]
+        if grouped and grouped.is_scaled:
+            inner, unroll = [x for x in inner if x[0] not in (*grouped.turns, *grouped.steps)], 1
 
         def accumulate(total: Var) -> Body:
             def body(placed: Placement) -> list[Statement]:
@@ -156,13 +157,20 @@ class _Nester:
                 if isinstance(reduction, Fold):
                     term = at(reduction.value)
                     return [Assign(total, serial_step(total, term) if is_serial else apply(op, total, term))]
-                fetched = self._prefetches(var, reduction, outer, placed)
                 if grouped:
-                    return [*fetched, *run_statements(grouped, reduction, sums, total, at)]
+                    group = GroupSteps(grouped, reduction, sums, total)
+
+                    def turn(within: Placement) -> list[Statement]:
+                        return [
+                            *self._prefetches(var, reduction, outer, within),
+                            *group.run(self._at(within)),
+                        ]
+
+                    return [*group.start(at), *self._loops(turns, placed, turn), *group.finish(at)]
                 left, right = at(reduction.left), at(reduction.right)
                 fuses = total.dtype is DType.f32 or (total.dtype.is_float and not is_serial)
                 value = apply("fma", left, right, total) if fuses else left * right + total
-                return [*fetched, Assign(total, value)]
+                return [*self._prefetches(var, reduction, outer, placed), Assign(total, value)]
 
             return body
 
@@ -183,7 +191,8 @@ class _Nester:
                 body.append(Assign(partial, nothing))
                 body += self._loops(plan, placed, accumulate(partial), unroll)
                 body.append(Assign(total, Fold(op, folded, partial, total)))
-            return [*body, self._set(var, total if start is nothing else apply(op, start, total), placed)]
+            result = total * self._at(placed)(grouped.result_scale) if grouped else total
+            return [*body, self._set(var, result if start is nothing else apply(op, start, result), placed)]
 
         if (panel := self.scratch.panels.get(var)) is None:
             return self._loops(outer, {}, tile)

@@ -50,7 +50,7 @@ class Scratch:
         self.preferred = preferred  # the name of the lane that contractions should run along, if they have it
         self.slots: dict[Var, Load] = {}  # each variable's place in scratch memory
         self.grouped: dict[Var, GroupedDot] = {}
-        self.sums: dict[Var, Var] = {}  # of each group, for a grouped dot with an offset
+        self.sums: dict[Var, Var] = {}  # of each group, for a grouped dot with an offset or a zero point
         self.panels: dict[Var, Assign] = {}  # for a dot that stages an operand a panel at a time
         self.words = WordPacker()
         self._dot_lanes: dict[Var, Lane | None] = {}
@@ -140,11 +140,11 @@ class Scratch:
         if grouped is None:
             return dot
         self.grouped[var] = grouped
-        if (total := grouped.left_sum) and grouped.right_offset is not None:
+        if total := grouped.left_sum:
             earlier = (s for _, block in levels for s in block if isinstance(s, Assign) and s.value is total)
             summing = next(earlier, None)
             if summing is None:
-                summing = Assign(Var(f"{var.name}_sums", DType.f32, lanes_of(total)), total)
+                summing = Assign(Var(f"{var.name}_sums", total.dtype, lanes_of(total)), total)
                 own = self.vector_lane(summing)
                 self._place(summing.var, own if own in summing.var.lanes else None, self.offsets(summing))
                 _hoist(summing, levels)

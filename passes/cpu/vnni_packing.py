@@ -6,7 +6,7 @@ import operator
 from functools import reduce
 
 from tilewright.ir.dtypes import DType
-from tilewright.ir.expr import TRUE, Expr, Load, Tensor, apply, bitcast, cast, dense_tensor
+from tilewright.ir.expr import TRUE, Apply, Const, Expr, Load, Tensor, apply, bitcast, cast, dense_tensor
 from tilewright.ir.index import Axis, hint, stride_of
 from tilewright.ir.node import substitute
 from tilewright.passes.quant.match import side_by_side
@@ -31,6 +31,11 @@ class WordPacker:
         return cast(word, DType.i32)
 
     def _loaded(self, value: Expr, part: Axis) -> Expr | None:
+        match value:
+            case Apply("shr", (whole, Const(1)), DType.i8) if word := self._loaded(whole, part):
+                return apply("shr", word, 1) & 0x7F7F7F7F | word & ~0x7F7F7F7F
+            case Apply("and", (whole, Const(127)), DType.i8) if word := self._loaded(whole, part):
+                return word & 0x7F7F7F7F
         if not (isinstance(value, Load) and value.guard is TRUE and value.dtype.size * part.extent == 4):
             return None
         tensor, (position,) = value.tensor, value.indices

@@ -8,16 +8,22 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
 
 from tilewright.ir.dtypes import DType
-from tilewright.ir.expr import Apply, Expr, apply, cast, const
+from tilewright.ir.expr import Expr, apply, cast, const
 from tilewright.ir.node import rewriter
 from tilewright.ir.tile import Assign, Body, Dot, Fold, For, If, Statement, Var, assigned_once, lanes_of
 from tilewright.passes.analysis.casts import uncast, without_rounding
 from tilewright.passes.quant.decode import code_from_float, float_from_code
 from tilewright.passes.quant.formats import E4M3, Float, Integer
-from tilewright.passes.quant.match import ONE, Dequantise, as_microscaled, has_byte_codes, match_dequantise
+from tilewright.passes.quant.match import (
+    ONE,
+    Dequantise,
+    as_microscaled,
+    has_byte_codes,
+    match_dequantise,
+    with_zero_points,
+)
 from tilewright.passes.target.gpus import Gpu
 
 
@@ -49,7 +55,7 @@ def _on_codes(var: Var, dot: Dot, activations: Expr, weights: Expr, gpu: Gpu) ->
     x = match_dequantise(activations, dot.lanes)
     if x.offset is not None or not (x.is_int8 or x.element == E4M3):
         return []
-    w = match_dequantise(rewriter(_with_low_inside)(without_rounding(weights)), dot.lanes)
+    w = match_dequantise(with_zero_points(without_rounding(weights)), dot.lanes)
     half = uncast(weights)
     if x.is_int8 and (signed := _in_int8(w)):
         return list(_scaled(var, dot, replace(x, unscaled=cast(uncast(x.unscaled), DType.i32)), signed))
@@ -60,15 +66,6 @@ def _on_codes(var: Var, dot: Dot, activations: Expr, weights: Expr, gpu: Gpu) ->
         x = replace(x, unscaled=cast(cast(x.unscaled, half.dtype), DType.f32))
         return list(_scaled(var, dot, x, Dequantise(weights)))
     return []
-
-
-def _with_low_inside(node: Any) -> Any:
-    """The node with a symmetric code's lowest value added as an integer, so that it does not count as an offset."""
-    if isinstance(node, Apply) and node.op == "add" and node.dtype is DType.f32:
-        match match_dequantise(node):
-            case Dequantise(codes=codes, element=Integer(low=low)):
-                return cast(cast(codes, DType.i32) + low, DType.f32)
-    return node
 
 
 def _in_int8(weight: Dequantise) -> Dequantise | None:

@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from tilewright.ir.dtypes import DType
 from tilewright.ir.expr import Expr, Load, Tensor, dense_tensor, load, load_rewriter
 from tilewright.ir.index import Axis, Idx, contiguous_strides, digits, offset, product, stride_of, unflatten
 from tilewright.ir.program import Definition, Kernel
@@ -68,7 +69,9 @@ class Layouts:
             ways = [
                 way for way, axes in dims.items() if way == proposal or trip_count(axes) >= SHORTEST_INNERMOST
             ]
-            way = self._chooser.choose("layout", tensor.name, proposal, ways)
+            # Integer dots take four bytes at a time along the last dimension.
+            wanted = list(dims)[-1] if tensor.dtype is DType.i8 and list(dims)[-1] in ways else proposal
+            way = self._chooser.choose("layout", tensor.name, wanted, ways)
             own = own if way == proposal else [axis for axis in own if axis not in dims[way]] + dims[way]
         stride = dict(zip(own, contiguous_strides([axis.extent for axis in own]), strict=True))
 

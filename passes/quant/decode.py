@@ -10,14 +10,29 @@ from functools import reduce
 from tilewright.ir.dtypes import DType
 from tilewright.ir.expr import Expr, Tensor, apply, bitcast, cast, index_value, indirect, load, where
 from tilewright.ir.index import Idx
-from tilewright.passes.quant.formats import E4M3, Element, Float, Half, Integer, Plane, Scale
+from tilewright.passes.quant.formats import (
+    E4M3,
+    SUPERBLOCK,
+    ByteTable,
+    Element,
+    Float,
+    Half,
+    Integer,
+    Plane,
+    Scale,
+)
 from tilewright.passes.quant.packing import BitLayout
 
 _MANTISSA_BITS, _BIAS = 23, 127  # of fp32
 
 
-def decode(layout: BitLayout, parts: Mapping[str, Tensor], at: tuple[Idx, ...], guard: Expr) -> Expr:
-    """The fp32 value of one weight. `at` is its position in the stack, its row and its depth."""
+def decode(
+    layout: BitLayout, parts: Mapping[str, Tensor], at: tuple[Idx, ...], guard: Expr, table: ByteTable | None
+) -> Expr:
+    """The fp32 value of one weight. `at` is its position in the stack, its row and its depth.
+
+    With a table, its element is looked up there.
+    """
     (stack, row, depth), format = at, layout.format
 
     def read(part: str, item: Idx, items: int) -> Expr:
@@ -33,13 +48,21 @@ def decode(layout: BitLayout, parts: Mapping[str, Tensor], at: tuple[Idx, ...], 
         return apply("shl", word, plane.low) if plane.low else word
 
     def of_group(part: str) -> Expr:
-        return read(part, depth // layout.group, layout.groups)
+        stored = read(part, depth // layout.group, layout.groups)
+        if format.scale is not Scale.BLOCK:
+            return stored
+        of_block = read(f"block_{part}", depth // SUPERBLOCK, layout.blocks)
+        return cast(of_block, DType.f32) * cast(stored, DType.f32)
 
     if isinstance(format.element, Half):
         return cast(word_of(layout.planes[0]), DType.f32)
-    element = _element(reduce(operator.or_, map(field, layout.planes)), format.element, parts)
-    value = element * _scale(of_group("scales"), format.scale, parts)
-    return value + cast(of_group("offsets"), DType.f32) if format.has_offset else value
+    code = reduce(operator.or_, map(field, layout.planes))
+    element = _looked_up(code, table) if table else _element(code, format.element, parts)
+    scale = _scale(of_group("scales"), format.scale, parts)
+    if not format.has_offset:
+        return element * scale
+    offset = cast(of_group("offsets"), DType.f32)
+    return element * scale + (-offset * scale if format.has_zero_point else offset)
 
 
 def bit_field(word: Expr, shift: Idx, mask: int) -> Expr:
@@ -54,6 +77,12 @@ def _element(code: Expr, element: Element, parts: Mapping[str, Tensor]) -> Expr:
     if isinstance(element, Float):
         return float_from_code(code, element)
     return load(parts["table"], [indirect(cast(code, DType.i64), 1 << element.bits)])
+
+
+def _looked_up(code: Expr, table: ByteTable) -> Expr:
+    entries, element = bytes(table.codes).ljust(16, b"\0"), table.element
+    words = (int.from_bytes(entries[first : first + 4], "little") for first in range(0, 16, 4))
+    return _element(apply("shuffle_bytes", code, *words) & (1 << element.bits) - 1, element, {})
 
 
 def _scale(stored: Expr, kind: Scale, parts: Mapping[str, Tensor]) -> Expr:

@@ -97,6 +97,28 @@ Element: TypeAlias = Integer | Float | Table | Half
 
 
 @dataclass(frozen=True)
+class ByteTable:
+    """An element of up to 16 values as an integer one, so that one shuffle of bytes decodes many weights."""
+
+    codes: tuple[int, ...]  # of the integer, for each code of the element
+    element: Integer
+    is_exact: bool  # or else each value is rounded to 8 bits
+
+
+def byte_table(element: Element) -> ByteTable | None:
+    if not isinstance(element, Float | Table) or element.bits > 4:
+        return None
+    unit = 1 / max(value.as_integer_ratio()[1] for value in element.values)
+    is_exact = all(-128 <= value / unit <= 127 for value in element.values)
+    unit = unit if is_exact else element.largest / 127
+    steps = [round(value / unit) for value in element.values]
+    low, high = min(steps), max(steps)
+    return ByteTable(
+        tuple(x - low for x in steps), Integer((high - low).bit_length(), low, high, unit), is_exact
+    )
+
+
+@dataclass(frozen=True)
 class Plane:
     """Some of a code's bits, which are stored together."""
 
@@ -115,12 +137,20 @@ class Scale(enum.Enum):
 
     NONE = "none"
     BF16 = "bf16"  # it has the range of fp32, and codes are rounded after it, so its precision costs little
+    F16 = "f16"
+    F32 = "f32"
     POWER = "e8m0"  # a power of two, by the OCP Microscaling spec
     E4M3 = "e4m3"  # times one fp32 scale for the whole tensor
+    BLOCK = "i8"  # a signed byte, times an f16 for each superblock. Offsets are stored in the same way.
+
+    @property
+    def dtype(self) -> DType:
+        return DType.__members__.get(self.value, DType.u8)
 
 
 E4M3 = Float(4, 3)
 PER_CHANNEL, PER_TENSOR = 0, -1
+SUPERBLOCK = 256  # values
 
 
 @dataclass(frozen=True)
@@ -132,6 +162,11 @@ class Format:
     scale: Scale = Scale.BF16
     group: int = PER_CHANNEL
     has_offset: bool = False
+    has_zero_point: bool = False  # the offset is stored as the code that stands for 0
+
+    @property
+    def offset_dtype(self) -> DType:
+        return DType.u8 if self.has_zero_point else self.scale.dtype
 
     @property
     def extras(self) -> tuple[str, ...]:
@@ -140,13 +175,19 @@ class Format:
             "scales": self.scale is not Scale.NONE,
             "offsets": self.has_offset,
             "tensor_scale": self.scale is Scale.E4M3,
+            "block_scales": self.scale is Scale.BLOCK,
+            "block_offsets": self.scale is Scale.BLOCK and self.has_offset,
         }
         return tuple(name for name, present in has.items() if present)
 
     def bits_in(self, length: int) -> int:
         """The bits that a channel of some length takes, with its scales and offsets."""
-        per_group = {Scale.NONE: 0, Scale.BF16: 16}.get(self.scale, 8) + 16 * self.has_offset
-        return length * self.element.bits + -(-length // self.group_size(length)) * per_group
+        per_group = (
+            self.scale.dtype.bits * ("scales" in self.extras) + self.offset_dtype.bits * self.has_offset
+        )
+        per_block = 16 * sum(name.startswith("block") for name in self.extras)
+        groups, blocks = -(-length // self.group_size(length)), -(-length // SUPERBLOCK)
+        return length * self.element.bits + groups * per_group + blocks * per_block
 
     def group_size(self, length: int) -> int:
         """The number of values that share a scale, in a channel of some length."""
@@ -170,7 +211,28 @@ def _mantissa(bits: int) -> Integer:
     return Integer(bits, -high, high, unit=2.0 ** (2 - bits))
 
 
+def _unsigned(bits: int) -> Integer:
+    return Integer(bits, 0, (1 << bits) - 1)
+
+
+def _signed(bits: int) -> Integer:
+    return Integer(bits, -(1 << bits - 1), (1 << bits - 1) - 1)
+
+
+_IQ4 = Table((-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113))
+GGUF_FORMATS = (
+    Format("q4_0", _signed(4), Scale.F16, 32),
+    Format("q4_1", _unsigned(4), Scale.F16, 32, has_offset=True),
+    Format("q5_0", _signed(5), Scale.F16, 32),
+    Format("q5_1", _unsigned(5), Scale.F16, 32, has_offset=True),
+    Format("q8_0", _signed(8), Scale.F16, 32),
+    Format("q4_k", _unsigned(4), Scale.BLOCK, 32, has_offset=True),
+    Format("q5_k", _unsigned(5), Scale.BLOCK, 32, has_offset=True),
+    Format("q6_k", _signed(6), Scale.BLOCK, 16),
+    Format("iq4_nl", _IQ4, Scale.F16, 32),
+)
 _FIXED = (
+    *GGUF_FORMATS,
     Format("bf16", Half(DType.bf16), Scale.NONE),
     Format("fp16", Half(DType.f16), Scale.NONE),
     Format("mxfp4", Float(2, 1), Scale.POWER, 32),
@@ -186,7 +248,11 @@ _FIXED = (
 )
 # A suffix can change the groups of these.
 _FAMILIES = (
-    *(Format(f"int{bits}", Integer(bits, 0, (1 << bits) - 1), has_offset=True) for bits in range(1, 9)),
+    *(Format(f"int{bits}", _unsigned(bits), has_offset=True) for bits in range(1, 9)),
+    *(
+        Format(f"zp{bits}", _unsigned(bits), Scale.F16, has_offset=True, has_zero_point=True)
+        for bits in range(2, 9)
+    ),
     Format("ternary", Integer(2, -1, 1)),
     Format("nf4", _NF4, group=64),
     *(Format(f"bfp{bits}", _mantissa(bits), Scale.POWER, 32) for bits in range(2, 9)),
@@ -194,7 +260,7 @@ _FAMILIES = (
 )
 _NAME = re.compile(r"(?P<family>\w+?)(g(?P<group>[1-9]\d{0,8})|(?P<tensor>t))?(?P<symmetric>sym)?", re.ASCII)
 _KNOWN = (
-    "int1 to int8, ternary, nf4, eXmY of 3 to 8 bits and bfp2 to bfp8, each with an optional group size "
+    "int1 to int8, zp2 to zp8, ternary, nf4, eXmY of 3 to 8 bits and bfp2 to bfp8, each with an optional group size "
     "(int4g32) or t for one scale per tensor, and sym for an int with no zero point (int4g32sym); "
     f"{', '.join(x.name for x in _FIXED)}"
 )
@@ -211,17 +277,18 @@ def format_named(name: str) -> Format:
 
 def _find(name: str) -> Format | None:
     families = {x.name: x for x in _FAMILIES} | plugins.registered("format")
-    if exact := (families | {x.name: x for x in _FIXED}).get(name):
+    if exact := ({x.name.upper(): x for x in GGUF_FORMATS} | {x.name: x for x in _FIXED} | families).get(
+        name
+    ):
         return exact
     parts = _NAME.fullmatch(name)
     if not parts or not (family := families.get(parts["family"])):
         return None
     if parts["symmetric"]:
-        if not family.has_offset:
+        if not family.has_offset or family.has_zero_point:
             return None
         bits = family.element.bits
-        half = 1 << bits - 1
-        element = Integer(1, -0.5, 0.5, unit=2) if bits == 1 else Integer(bits, -half, half - 1)
+        element = Integer(1, -0.5, 0.5, unit=2) if bits == 1 else _signed(bits)
         family = replace(family, element=element, has_offset=False)
     group = PER_TENSOR if parts["tensor"] else int(parts["group"] or family.group)
     return replace(family, name=name, group=group)
@@ -234,7 +301,9 @@ def register_format(name: str, values: Iterable[float], group: int | None = None
     """
     if not isinstance(name, str) or not re.fullmatch(r"\w+", name, re.ASCII):
         raise FormatError(f"a format's name must be letters, digits and underscores, not {name!r}")
-    if name == "auto" or (_find(name) and name not in plugins.registered("format")):
+    # Programs could take the names of GGUF's formats and of zero points before those were built in.
+    found = None if name in plugins.registered("format") else _find(name)
+    if name == "auto" or (found and found.scale not in (Scale.F16, Scale.BLOCK)):
         raise FormatError(f"there is already a format named {name!r}")
     table = tuple(sorted({float(DType.f32.convert(float(value))) for value in values}))
     if not 2 <= len(table) <= 256 or not all(map(math.isfinite, table)):

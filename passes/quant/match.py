@@ -13,9 +13,9 @@ from functools import cached_property, reduce
 from typing import Any
 
 from tilewright.ir.dtypes import DType
-from tilewright.ir.expr import Apply, Const, Expr, IndexValue, Load, apply, const
+from tilewright.ir.expr import Apply, Const, Expr, IndexValue, Load, apply, cast, const
 from tilewright.ir.index import Axis, bounds
-from tilewright.ir.node import substitute
+from tilewright.ir.node import rewriter, substitute
 from tilewright.passes.analysis.casts import uncast, without_casts
 from tilewright.passes.analysis.contraction import factors
 from tilewright.passes.analysis.work import loads_in
@@ -57,6 +57,16 @@ class Dequantise:
         return uncast(self.unscaled).dtype is DType.i8
 
     @property
+    def int8_range(self) -> tuple[int, int]:
+        """The least and the greatest value of that int8."""
+        match uncast(self.unscaled):
+            case Apply("shr", (_, Const(1))):
+                return -64, 63
+            case Apply("and", (_, Const(127))):
+                return 0, 127
+        return -128, 127
+
+    @property
     def exponents(self) -> Load | None:
         """The load of an MX format's exponents, if the scale is their power of two."""
         stored = next((x for x in loads_in(self.scale) if x.dtype is DType.u8), None)
@@ -75,6 +85,19 @@ def match_dequantise(value: Expr, axes: Collection[Axis] = ()) -> Dequantise:
         return Dequantise(inner.unscaled, inner.scale * fixed, inner.offset and inner.offset * fixed)
     added = fixed if value.op == "add" else -fixed
     return Dequantise(inner.unscaled, inner.scale, inner.offset + added if inner.offset else added)
+
+
+def with_zero_points(value: Expr) -> Expr:
+    """The value with each code's lowest value added as an integer, so that it does not count as an offset."""
+
+    def as_integer(node: Any) -> Any:
+        if isinstance(node, Apply) and node.op == "add" and node.dtype is DType.f32:
+            match match_dequantise(node):
+                case Dequantise(codes=codes, element=Integer(low=low)):
+                    return cast(cast(codes, DType.i32) + low, DType.f32)
+        return node
+
+    return rewriter(as_integer)(value)
 
 
 def as_microscaled(operand: Expr) -> Dequantise | None:
@@ -134,6 +157,9 @@ def side_by_side(
         case Apply("shl", (field, Const(count))) if (_code_mask(field) or 256) << int(count) <= 255:
             word = side_by_side(field, places, otherwise)
             return word and apply("shl", word, count)
+        case Apply("and", (Apply("shuffle_bytes", (field, *table)), _)) if step == 8:
+            word = side_by_side(field, places, otherwise)
+            return word and apply("shuffle_bytes", word, *table)
         case Apply("and", (Apply("shr", (source, Apply("cast", (IndexValue(shift),)))), Const(mask))):
             words, shifts = ([substitute(x, place) for place in places] for x in (source, shift))
             in_step = shifts == [shifts[0] + low for low in range(0, 32, step)] and bounds(shifts[-1])[1] < 32

@@ -13,7 +13,7 @@ from functools import cached_property
 from tilewright.ir.dtypes import DType
 from tilewright.ir.expr import Tensor, dense_tensor
 from tilewright.ir.index import Idx, hint
-from tilewright.passes.quant.formats import Float, Format, Half, Plane, Scale, Table, planes_of
+from tilewright.passes.quant.formats import SUPERBLOCK, Float, Format, Half, Plane, Table, planes_of
 from tilewright.passes.target.machine import Machine
 
 ROTATED_BLOCK = 32  # values that one Hadamard matrix mixes
@@ -50,6 +50,9 @@ class BitLayout:
     ways: int  # consecutive codes go to this many equal parts of a word in turn
     row_words: int  # the words of a row are padded to a multiple of this
     rotated: bool
+    balanced: bool = (
+        False  # each column was divided by its entry of `balance`, which multiplies the other operand
+    )
 
     @property
     def planes(self) -> list[Plane]:
@@ -71,6 +74,10 @@ class BitLayout:
         return -(-self.shape[2] // self.group)
 
     @property
+    def blocks(self) -> int:
+        return -(-self.shape[2] // SUPERBLOCK)
+
+    @property
     def panels(self) -> int:
         return -(-self.shape[1] // self.panel)
 
@@ -87,13 +94,16 @@ class BitLayout:
         format, rows = self.format, self.shape[0] * self.panels * self.panel
         parts = {f"codes{plane.bits}": (self.word, rows * self.words(plane)) for plane in self.planes}
         extras = {
-            "scales": (DType.bf16 if format.scale is Scale.BF16 else DType.u8, rows * self.groups),
-            "offsets": (DType.bf16, rows * self.groups),
+            "scales": (format.scale.dtype, rows * self.groups),
+            "offsets": (format.offset_dtype, rows * self.groups),
             "tensor_scale": (DType.f32, 1),
+            **dict.fromkeys(("block_scales", "block_offsets"), (DType.f16, rows * self.blocks)),
         }
         parts |= {name: extras[name] for name in format.extras}
         if isinstance(format.element, Table):
             parts["table"] = (DType.f32, 1 << format.element.bits)
+        if self.balanced:
+            parts["balance"] = (DType.f32, self.shape[2])
         return parts
 
     @property
@@ -138,5 +148,9 @@ class Packing:
     frees_source: bool
 
     @property
+    def parts(self) -> dict[str, Tensor]:
+        return self.layout.tensors(f"{self.source.name}.packed")
+
+    @property
     def results(self) -> tuple[Tensor, ...]:
-        return tuple(self.layout.tensors(f"{self.source.name}.packed").values())
+        return tuple(self.parts.values())

@@ -8,7 +8,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from tilewright.ir.dtypes import DType
-from tilewright.ir.ops import DOT_BF16, DOT_BYTE_PAIRS, DOT_BYTES, DOT_OPS, DOT_SMALL_BYTES, DotOp
+from tilewright.ir.ops import DOT_BF16, DOT_BYTE_PAIRS, DOT_BYTES, DOT_HALVES, DOT_OPS, DOT_SMALL_BYTES, DotOp
 from tilewright.passes.target.machine import Machine
 
 
@@ -19,8 +19,9 @@ class DotInstruction:
     op: DotOp  # its operand types, accumulator, depth and largest code
     vector_bytes: int
     feature: str  # what the CPU must have, as LLVM names it
-    intrinsic: str  # takes (total, left, right); with a 16-bit accumulator it takes no total
+    intrinsic: str  # takes (total, left, right)
     element: str  # of the vectors that the intrinsic takes for left and right
+    accumulates: bool = True  # or else the intrinsic takes no total, and an addition follows
 
     def computes(self, op: DotOp) -> bool:
         """Whether it can stand for an op, which may promise smaller codes than it takes."""
@@ -32,9 +33,12 @@ class DotInstruction:
 DOT_INSTRUCTIONS = (
     DotInstruction(DOT_BYTES, 64, "avx512vnni", "x86.avx512.vpdpbusd.512", "i32"),
     DotInstruction(DOT_BYTES, 32, "avxvnni", "x86.avx512.vpdpbusd.256", "i32"),
+    DotInstruction(DOT_BYTES, 16, "i8mm", "aarch64.neon.usdot.v4i32.v16i8", "i8"),
     DotInstruction(DOT_SMALL_BYTES, 16, "dotprod", "aarch64.neon.sdot.v4i32.v16i8", "i8"),
-    DotInstruction(DOT_BYTE_PAIRS, 64, "avx512bw", "x86.avx512.pmaddubs.w.512", "i8"),
-    DotInstruction(DOT_BYTE_PAIRS, 32, "avx2", "x86.avx2.pmadd.ub.sw", "i8"),
+    DotInstruction(DOT_BYTE_PAIRS, 64, "avx512bw", "x86.avx512.pmaddubs.w.512", "i8", accumulates=False),
+    DotInstruction(DOT_BYTE_PAIRS, 32, "avx2", "x86.avx2.pmadd.ub.sw", "i8", accumulates=False),
+    DotInstruction(DOT_HALVES, 64, "avx512bw", "x86.avx512.pmaddw.d.512", "i16", accumulates=False),
+    DotInstruction(DOT_HALVES, 32, "avx2", "x86.avx2.pmadd.wd", "i16", accumulates=False),
     DotInstruction(DOT_BF16, 64, "avx512bf16", "x86.avx512bf16.dpbf16ps.512", "bfloat"),
     DotInstruction(DOT_BF16, 16, "bf16", "aarch64.neon.bfdot.v4f32.v8bf16", "bfloat"),
 )

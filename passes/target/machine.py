@@ -20,10 +20,11 @@ class MachineKind:
     has_scratch: bool = False  # a task stages operands and long rows in memory of its own
     packs_panels: bool = False  # frozen weights are cut into panels as wide as a register tile
     rounds_weights: bool = False  # a decoded 16-bit weight must be rounded to 16 bits, as tensor cores need
+    shuffles_bytes: bool = False  # a table of 16 bytes is looked up in a register
     limits_library: bool = False  # its libraries take only the calls that `suits_gpu` accepts
 
 
-CPU_KIND = MachineKind("cpu", 1 << 20, has_scratch=True, packs_panels=True)
+CPU_KIND = MachineKind("cpu", 1 << 20, has_scratch=True, packs_panels=True, shuffles_bytes=True)
 # A GPU has 4 KiB for a kernel's pointers and sizes.
 GPU_KIND = MachineKind("gpu", 256, rounds_weights=True, limits_library=True)
 

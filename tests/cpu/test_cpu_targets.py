@@ -188,17 +188,32 @@ def test_int8_activations_use_the_targets_integer_dot(extend, target, features, 
     assert len(re.findall(instruction, assembly_of(quantised_layer(target, "int4g32")[0]))) >= 16
 
 
+@pytest.mark.parametrize(
+    ("target", "instruction"), [("cpu:avx2", "vpshufb.*ymm"), ("cpu:avx512", "vpshufb.*zmm")]
+)
+def test_small_tables_decode_by_shuffling_bytes(target, instruction):
+    assert len(re.findall(instruction, assembly_of(quantised_layer(target, "nf4")[0]))) >= 8
+
+
 def test_bf16_contractions_use_the_targets_bf16_dot(extend):
     extend("cpu:avx512", "+avx512bf16")
     assert len(re.findall("vdpbf16ps.*zmm", assembly_of(bf16_product("cpu:avx512")[0]))) >= 8
 
 
 @needs_qemu
-@pytest.mark.parametrize("format", ["int3g32", "int8g32sym"])
-def test_arms_integer_dot_runs_under_qemu(extend, tmp_path, format):
-    extend("cpu:neon", "+dotprod")
+@pytest.mark.parametrize(
+    ("format", "features", "instruction"),
+    [
+        ("int3g32", (), r"\bsdot"),
+        ("int8g32sym", (), r"\bsdot"),
+        ("int8g32sym", ("+i8mm",), "usdot"),
+        ("mxfp4", (), "tbl"),
+    ],
+)
+def test_arms_integer_dot_runs_under_qemu(extend, tmp_path, format, features, instruction):
+    extend("cpu:neon", "+dotprod", *features)
     compiled, (x, weight) = quantised_layer("cpu:neon", format)
-    assert "sdot" in assembly_of(compiled)
+    assert re.search(instruction, assembly_of(compiled))
     groups = x.view(5, 3, 32)
     scales = groups.abs().amax(-1, keepdim=True) * (1 / 127)
     want = ((groups / scales).round() * scales).view(5, 96).double() @ dequantize(

@@ -12,6 +12,7 @@ FORMATS = (
     *("int1sym", "int3g16sym", "int4", "int4t", "int5g7", "int8sym", "ternary", "nf4", "bf16", "fp16"),
     *("e1m1", "e2m0", "e2m1g32", "e3m1", "e3m2", "e3m3", "e3m4", "e4m3", "e5m2t", "e7m0"),
     *("mxfp4", "mxfp6", "mxfp6_e3m2", "mxfp8", "mxfp8_e5m2", "mxint8", "nvfp4", "nvint4", "bfp5g16"),
+    *("q4_0", "q5_1", "q4_k", "q6_k", "iq4_nl", "zp3g32", "zp8"),
 )
 
 
@@ -28,9 +29,9 @@ def with_rounded_weights(model, formats):
     return reference.double()
 
 
-def int8_rounded(x):
-    groups = F.pad(x, (0, -x.shape[-1] % 32)).unflatten(-1, (-1, 32))
-    scales = groups.abs().amax(-1, keepdim=True).clamp(min=1e-30) * (1 / 127)
+def int8_rounded(x, group=32, largest=127):
+    groups = F.pad(x, (0, -x.shape[-1] % group)).unflatten(-1, (-1, group))
+    scales = groups.abs().amax(-1, keepdim=True).clamp(min=1e-30) * (1 / largest)
     return ((groups / scales).round().double() * scales).flatten(-2)[..., : x.shape[-1]]
 
 

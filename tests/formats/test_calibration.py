@@ -1,11 +1,13 @@
 """Rounding that is fitted to sample inputs, and the loss that is reported against the original model."""
 
 import json
+import re
 
 import numpy as np
 import pytest
 import torch
 import transformers
+from format_harness import Layers
 from support import relative_error
 from torch import nn
 
@@ -66,6 +68,12 @@ CASES = {
     "transposed": (Transposed, (100, 64), -1, {}),
     "rotated": (lambda: nn.Linear(64, 48), (100, 64), -1, {"activations": "int8", "hadamard": True}),
     "image": (lambda: nn.Conv2d(32, 16, 3, stride=2, padding=1), (2, 32, 20, 20), 1, {}),
+    "image in int8": (
+        lambda: nn.Conv2d(32, 16, 3),
+        (2, 32, 20, 20),
+        1,
+        {"weights": "int3", "activations": "int8"},
+    ),
     "sound": (lambda: nn.Conv1d(32, 16, 3, dilation=2), (2, 32, 100), 1, {}),
     "auto": (lambda: nn.Linear(64, 64), (100, 64), -1, {"weights": "auto", "weight_bits": 3.5}),
 }
@@ -82,6 +90,29 @@ def test_a_calibrated_bundle_is_nearer_to_the_original_and_says_so(case):
     assert loss_of(plain)["error"] == pytest.approx(relative_error(plain(x), model(x)))
     assert loss_of(fitted)["error"] == pytest.approx(relative_error(fitted(samples[0]), model(samples[0])))
     assert "kept out" in loss_of(fitted)["inputs"] and torch.equal(model.weight, before)
+
+
+@torch.no_grad()
+def test_outliers_move_into_the_weights_and_layers_with_one_operand_share_its_rounding():
+    model, sizes = Layers(["int8sym"] * 3, 256, 32), torch.ones(256)
+    sizes[::37] = 20
+    for layer in model.layers:
+        layer.weight /= sizes
+    x, *samples = (torch.randn(200, 256) * sizes for _ in range(5))
+    options = {"weights": "int8sym", "activations": "int8"}
+    plain, fitted = (tilewright.compile(model, x, calibration=data, **options) for data in (None, samples))
+    for ours, other, want in zip(fitted(x), plain(x), model(x), strict=True):
+        assert relative_error(ours, want) < 0.8 * relative_error(other, want)
+    texts = (text for name, text in fitted.contents.files.items() if name.endswith(".tile"))
+    assert sum(len(re.findall(rb"def \w+: i8", text)) for text in texts) == 1
+
+
+@torch.no_grad()
+def test_scales_are_searched_on_request_with_no_data():
+    model, x = nn.Linear(256, 64, bias=False), torch.eye(256)
+    model.weight.normal_()
+    plain, searched = (tilewright.compile(model, x, weights="int3g32", calibration=c) for c in (False, True))
+    assert relative_error(searched(x), model(x)) < 0.95 * relative_error(plain(x), model(x))
 
 
 @torch.no_grad()

@@ -15,7 +15,16 @@ from tilewright.jit.target import named_targets
 from tilewright.passes.analysis.work import loads_in
 from tilewright.passes.lower import apply_schedule, space_of
 from tilewright.passes.pipeline import optimise
-from tilewright.passes.quant.formats import E4M3, Float, Half, Integer, Scale, format_named, planes_of
+from tilewright.passes.quant.formats import (
+    E4M3,
+    Float,
+    Half,
+    Integer,
+    Scale,
+    byte_table,
+    format_named,
+    planes_of,
+)
 from tilewright.passes.quant.match import match_dequantise
 from tilewright.passes.quant.packing import DimRoles
 from tilewright.passes.quantise import QuantSpec
@@ -67,10 +76,13 @@ def test_a_cpu_sums_codes_before_it_scales_them(name):
     unscaled = [x for x in steps if any("codes" in load.tensor.name for load in loads_in(x))]
     assert unscaled
     assert not any("scales" in load.tensor.name for load in loads_in(*unscaled))
-    assert name == "nf4" or any(is_code_of(x, name) for x in unscaled)
+    if (table := byte_table(format_named(name).element)) is None:
+        assert any(is_code_of(x, name) for x in unscaled)
+    else:
+        assert bool(applied(walk(*unscaled), "shuffle_bytes")) == table.is_exact
 
 
-@pytest.mark.parametrize("name", formats(Integer))
+@pytest.mark.parametrize("name", [*formats(Integer), "nf4", "mxfp4", "nvfp4", "e2m1g32", "e1m1"])
 def test_a_cpus_integer_dot_takes_four_codes_with_one_shift_for_each_plane(name):
     dots = applied(tile.nodes(lowered(name, CPU, "int8").body), *DOT_OPS)
     shifts = {len(applied(walk(dot.args[0]), "shr")) for dot in dots if loads_in(dot.args[0])}

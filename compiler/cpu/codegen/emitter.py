@@ -66,7 +66,7 @@ class _Emitter:
                 "  ret void\n}",
                 *self._entry_point(),
                 *b.declarations.values(),
-                f'attributes #0 = {{ nounwind "no-builtins" {" ".join(widths)} }}',
+                f'attributes #0 = {{ nounwind alignstack=64 "no-builtins" {" ".join(widths)} }}',
                 *self.metadata,
             ]
         )

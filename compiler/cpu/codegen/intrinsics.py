@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from tilewright.cpu.codegen.builder import PURE, Builder, Value, constant, integer, type_name
+from tilewright.cpu.codegen.builder import PURE, Builder, Value, constant, element_of, integer, type_name
 from tilewright.ir.dtypes import DType
 from tilewright.ir.ops import DOT_BYTES, DOT_OPS, DOT_SMALL_BYTES, DotOp
 from tilewright.ir.packed_ops import ROUNDER
@@ -10,8 +10,12 @@ from tilewright.jit.target import CpuTarget
 from tilewright.passes.target.instructions import DotInstruction
 
 _IN_ORDER = "nounwind willreturn memory(inaccessiblemem: readwrite)"
-_X86_HALVES = {256: "x86.avx2.pmadd.wd", 512: "x86.avx512.pmaddw.d.512"}
 _X86_PERMUTE = {256: "x86.avx2.permps", 512: "x86.avx512.permvar.sf.512"}
+_SHUFFLES = {
+    "+avx512bw": (512, "x86.avx512.pshuf.b.512"),
+    "+avx2": (256, "x86.avx2.pshuf.b"),
+    "+neon": (128, "aarch64.neon.tbl1.v16i8"),
+}
 _X86_SCALE = "x86.avx512.mask.scalef.ps.512"
 
 
@@ -25,14 +29,11 @@ class Packed:
     def apply(self, op: str, args: list[Value]) -> Value | None:
         if 32 * max(arg.lanes for arg in args) != self.bits:
             return None
+        if op == "shuffle_bytes":
+            return self._shuffle_bytes(*args)
         args = self.builder.alike(*args)
         if op in DOT_OPS:
             return self._dot(DOT_OPS[op], *args)
-        if not self.target.is_x86:
-            return None
-        if op == "add_halves" and self.bits in _X86_HALVES:
-            halves = self._as(args[0], "i16")
-            return self._call(_X86_HALVES[self.bits], args[0], halves, integer(1, "i16", halves.lanes))
         return self._times_power(*args) if op == "times_power" and self.bits == 512 else None
 
     def _dot(self, op: DotOp, left: Value, right: Value, total: Value) -> Value | None:
@@ -50,13 +51,22 @@ class Packed:
 
     def _instruction(self, instruction: DotInstruction, left: Value, right: Value, total: Value) -> Value:
         b, operands = self.builder, (self._as(x, instruction.element) for x in (left, right))
-        if instruction.op.accumulator is instruction.op.word:
+        if instruction.accumulates:
             return self._call(instruction.intrinsic, total, total, *operands)
-        halves = self._as(total, "i16")
-        total = b.binary("add", halves, self._call(instruction.intrinsic, halves, *operands))
+        total = self._as(total, element_of(instruction.op.accumulator))
+        total = b.binary("add", total, self._call(instruction.intrinsic, total, *operands))
         # An empty piece of assembly keeps LLVM from reordering the additions, which would spill their operands.
         barrier = f'call {total.type} asm sideeffect "", "=v,0"({total}) {_IN_ORDER}'
         return self._as(b.value(barrier, total.element, total.lanes), "i32")
+
+    def _shuffle_bytes(self, word: Value, *table: Value) -> Value | None:
+        present = (_SHUFFLES[feature] for feature in _SHUFFLES if feature in self.target.features)
+        name = next((name for bits, name in present if bits == self.bits), None)
+        if name is None or any(x.lanes for x in table):
+            return None
+        # x86 shuffles each 16 bytes on their own, so each has a copy of the table.
+        entries = self._as(self.builder.gather_lanes(table * (self.bits // 128)), "i8")
+        return self._as(self._call(name, entries, entries, self._as(word, "i8")), "i32")
 
     def _times_power(self, value: Value, rounded: Value) -> Value:
         count = self.builder.binary("fsub", rounded, constant(ROUNDER, DType.f32))

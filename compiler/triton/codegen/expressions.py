@@ -43,7 +43,8 @@ from tilewright.ir.index import (
     within,
 )
 from tilewright.ir.node import free_axes, rewriter, walk
-from tilewright.ir.ops import FOLDS
+from tilewright.ir.ops import FOLDS, WORD_OPS
+from tilewright.ir.packed_ops import definition_of
 from tilewright.ir.tile import Lane, Var, lane_spanning, lanes_of
 from tilewright.passes.analysis.casts import without_casts
 from tilewright.passes.gpu.attention_loops import uncut
@@ -168,6 +169,8 @@ class Expressions:
         return self.code.make(text, [(few, ATOM)], few.dtype, lanes, hint=f"{few.hint}_spread", named=True)
 
     def apply(self, node: Apply) -> Value:
+        if node.op in WORD_OPS:
+            return self.value(definition_of(node.op, node.args))
         code, args = self.code, [self.value(arg) for arg in node.args]
         if node.op in ("cast", "bitcast"):
             return (code.cast if node.op == "cast" else code.bitcast)(args[0], node.dtype)
