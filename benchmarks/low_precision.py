@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import math
 import re
-import tempfile
+import shutil
 from argparse import Namespace
 from collections.abc import Callable, Iterator
 from functools import partial
-from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
 
 import torch
 from harness import GENERATED_ONLY, Compiled, Row, checked_error, seconds_of, time_in_turns
+from llama_cpp import with_importance_matrix
 from pretrained import SMOLLM, load
 
 import tilewright
@@ -107,7 +107,10 @@ def gemv(settings: Namespace) -> Iterator[Row]:
     layer, x = _Layer(), torch.randn(1, DEPTH)
     cases = [(f"int{bits}g128", "int8") for bits in range(2, 9)]
     cases += [
-        ("int4g32", "int8"),
+        *(
+            (name, "int8")
+            for name in ("int4g32", "q4_k", "q6_k", "iq4_nl", "nf4", "mxfp4", "nvfp4", "mxfp6", "e4m3")
+        ),
         ("int4g128", None),
         ("int4g32", None),
         ("mxfp4", None),
@@ -218,62 +221,32 @@ def quality(settings: Namespace) -> Iterator[Row]:
 
 @torch.no_grad()
 def calibration(settings: Namespace) -> Iterator[Row]:
-    """Bundles of SmolLM2, judged as in `quality`. They are calibrated on other topics of Python's documentation."""
-    judge = _Judge()
-    cases = {
-        "int4g32": {"weights": "int4g32"},
-        "int4g32, embedding int8g32, int8 activations": {
-            "weights": {"embed_tokens": "int8g32", "*": "int4g32"},
-            "activations": "int8",
-        },
-        "auto, 5, int8 activations": {"weights": "auto", "weight_bits": 5, "activations": "int8"},
-    }
+    """Bundles of SmolLM2, judged as in `quality`. They are calibrated on other topics of Python's documentation.
+
+    llama.cpp's files are fitted to the same text, and judged by their dequantised weights.
+    """
+    judge, text = _Judge(), settings.work / "calibration.txt"
     # Some topics repeat parts of others.
-    judged = {line for name in TEXTS for line in topics[name].splitlines()}
-    lines = (
-        line
-        for name in sorted(topics)
-        for line in topics[name].splitlines()
-        if line not in judged or not line
-    )
-    with tempfile.TemporaryDirectory() as folder:
-        text, saved = Path(folder, "text.txt"), Path(folder, "model.tw")
-        text.write_text("\n".join(lines), "utf-8")
-        for name, options in cases.items():
-            if re.search(settings.only, name):
-                seconds, bundle = seconds_of(partial(tilewright.compile, SMOLLM, calibration=text, **options))
-                bundle.save(saved)
-                scores = judge.scores(lambda ids, bundle=bundle: bundle(ids).logits)
-                yield {"weights": name, "MB": saved.stat().st_size / 1e6, **scores, "compile s": seconds}
-
-
-@torch.no_grad()
-def quantised_generate(settings: Namespace) -> Iterator[Row]:
-    """SmolLM2-135M's greedy `generate()` with a static cache, at int4g32 with the embedding at int8g32."""
-    from transformers import AutoTokenizer
-
-    new_tokens = 32
-    prompt = AutoTokenizer.from_pretrained(SMOLLM)("A compiler is a program that", return_tensors="pt")
-    fixed = {"do_sample": False, "min_new_tokens": new_tokens, "max_new_tokens": new_tokens, **prompt}
-    eager = load(SMOLLM, "AutoModelForCausalLM")
-    contenders = {
-        "eager": partial(eager.generate, **fixed),
-        "eager, static": partial(eager.generate, **fixed, cache_implementation="static"),
+    judged = {line for name in TEXTS for line in topics[name].splitlines() if line}
+    lines = (line for name in sorted(topics) for line in topics[name].splitlines() if line not in judged)
+    text.write_text("\n".join(lines), "utf-8")
+    fitted = {"calibration": text, "activations": "int8"}
+    cases = {
+        "int4g32, no data": {"weights": "int4g32"},
+        "int4g32": {"weights": "int4g32", "calibration": text},
+        "auto, 5, int8 activations": {"weights": "auto", "weight_bits": 5, **fitted},
+        "int8sym, int8 activations, no data": {"weights": "int8sym", "activations": "int8"},
+        "int8sym, int8 activations": {"weights": "int8sym", **fitted},
     }
-    kinds = [name for name in ("fp32", "int8") if re.search(settings.only, name)]
-    for name in kinds:
-        activations = None if name == "fp32" else name
-        model, weights = load(SMOLLM, "AutoModelForCausalLM"), {"embed_tokens": "int8g32", "*": "int4g32"}
-        model.forward = Compiled(
-            model.forward, dynamic=None, weights=weights, activations=activations, **GENERATED_ONLY
-        ).run
-        contenders[name] = partial(model.generate, **fixed, cache_implementation="static")
-        contenders[name]()
-    times = time_in_turns(contenders)
-    fastest_eager = min(times["eager"]["ms"], times["eager, static"]["ms"])
-    for name in kinds:
-        rates = {
-            "tokens/s": 1e3 * new_tokens / times[name]["ms"],
-            "against eager": fastest_eager / times[name]["ms"],
-        }
-        yield {"activations": name, "tilewright": times[name], **rates}
+    for name, options in cases.items():
+        if re.search(settings.only, name):
+            seconds, bundle = seconds_of(partial(tilewright.compile, SMOLLM, **options))
+            size = sum(x.nbytes for x in bundle.contents.weights.values())
+            scores = judge.scores(lambda ids, bundle=bundle: bundle(ids).logits)
+            yield {"weights": name, "MB": size / 1e6, **scores, "compile s": seconds}
+    for kind in ("Q4_0", "Q4_1", "IQ4_NL") if shutil.which("llama-imatrix") else ():
+        if re.search(settings.only, name := f"llama.cpp, {kind}"):
+            path = with_importance_matrix(settings.work, kind, text)
+            model = load(str(path.parent), "AutoModelForCausalLM", gguf_file=path.name)
+            scores = judge.scores(lambda ids, model=model: model(ids, use_cache=False).logits)
+            yield {"weights": name, "MB": path.stat().st_size / 1e6, **scores}

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
 
@@ -18,6 +20,29 @@ def load(repository: str, kind: str = "AutoModel", **settings: Any) -> torch.nn.
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     return getattr(transformers, kind).from_pretrained(repository, dtype=torch.float32, **settings).eval()
+
+
+def kept_path(work: Path, source: str | Path, **options: str) -> Path:
+    """The file of a model's bundle, which is kept until the compiler changes."""
+    import tilewright
+    from tilewright.support.cache import software_digest
+
+    path = work / f"{'-'.join([Path(source).name, *options.values(), software_digest()[:8]])}.tw"
+    if not path.exists():
+        tilewright.compile(source, **options).save(path)
+    return path
+
+
+def kept_bundle(work: Path, source: str | Path, **options: str) -> Any:
+    import tilewright
+
+    return tilewright.load(kept_path(work, source, **options))
+
+
+def real_sentences(count: int) -> list[str]:
+    """Sentences of Python's documentation."""
+    sentences = re.split(r"(?<=\w\.) (?=[A-Z])", " ".join(" ".join(topics.values()).split()))
+    return [x for x in dict.fromkeys(sentences) if len(x) < 600][:count]
 
 
 def real_texts(repository: str, batch: int, length: int, count: int) -> list[dict[str, torch.Tensor]]:

@@ -17,6 +17,7 @@ from typing import Any
 import attention
 import compile_cost
 import compile_time
+import generation
 import inference
 import lanes
 import layers
@@ -38,10 +39,10 @@ BENCHMARKS: dict[str, Benchmark] = {
     function.__name__: function
     for function in (
         *RACE,
-        racing.int8,
+        *(racing.int8, generation.chat, generation.encoder_decoders, generation.sentences),
         *(inference.matmul, inference.shapes, inference.generate),
         *(attention.attention, attention.attention_memory, attention.decoding),
-        *(low_precision.gemv, low_precision.batches, low_precision.quality, low_precision.quantised_generate),
+        *(low_precision.gemv, low_precision.batches, low_precision.quality),
         *(low_precision.calibration, layers.layers, layers.lengths, layers.convolution_training),
         *(compile_time.first_call, compile_time.bundles, compile_cost.scaling),
         *(training.finetune, serving.threads, serving.requests),

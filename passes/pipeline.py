@@ -179,7 +179,7 @@ def _merge_axes(state: PassState) -> None:
 
 def _freeze(state: PassState) -> None:
     freezer = Freezer(state.static, state.machine, state.chooser)
-    state.steps = _rewritten(state.steps, freezer.freeze)
+    state.steps = _rewritten(_rewritten(state.steps, freezer.freeze), freezer.looking_up_panels)
     state.prepare = _rewritten(state.prepare + freezer.prepare, merge_axes)
 
 

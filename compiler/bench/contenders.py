@@ -30,7 +30,7 @@ class Subject:
     def leaves(self, device: torch.device) -> list[Any]:
         """The graph's inputs: the model's example, or else random floats and integers that are valid indices."""
         signature = self.bundle.signature
-        if self.model and not self.bundle.is_causal:
+        if self.model and not self.bundle.has_cache:
             return signature.leaves(*self._example(device))
         leaves: list[Any] = []
         for x in signature.inputs:
@@ -58,7 +58,13 @@ class Subject:
         if isinstance(self.model.module, torch.nn.Module) and device.type != "cpu":
             self.model.module.to(device)
         args, kwargs = self._example(device)
-        return functools.partial(self.model.module, *args, **kwargs)
+        model = self.model
+
+        def run() -> Any:
+            with model.running():
+                return model.module(*args, **kwargs)
+
+        return run if model.is_quantised else functools.partial(model.module, *args, **kwargs)
 
     def inductor(self, device: torch.device) -> Callable[[], Any]:
         """A call through Inductor, with frozen weights if ours are. Raises if it fails or is wrong."""

@@ -125,7 +125,7 @@ class Profile:
     def _time_steps(self, leaves: Sequence[Any]) -> list[float]:
         marks: list[float] = []
         run = executable(self.plan, self.engine, self.graph.constants, watch=lambda _: marks.append(now()))
-        *_, inputs = self.bundle.admit(leaves)
+        *_, inputs = self.bundle.functions[None].admit(leaves)
 
         def one_call() -> list[float]:
             marks.clear()

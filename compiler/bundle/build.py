@@ -19,14 +19,14 @@ from torch._subclasses import FakeTensorMode
 
 from tilewright.bundle.bundle import Bundle
 from tilewright.bundle.export import Traced, trace_model
-from tilewright.bundle.options import bundle_options
+from tilewright.bundle.options import bundle_options, cache_format
 from tilewright.bundle.samples import split_samples, with_example_from
 from tilewright.bundle.strides import with_stride_symbols
 from tilewright.bundle.verify import Check, check_build
 from tilewright.bundle.writer import BundleWriter
 from tilewright.models import open_model
 from tilewright.models.exported import exported_model
-from tilewright.models.hugging_face import adapted, is_pretrained
+from tilewright.models.hugging_face import adapted, is_pretrained, with_example
 from tilewright.models.model import Model, ModelError, model_of, with_token_dims
 from tilewright.models.python_file import as_arguments
 from tilewright.models.samples import samples_of
@@ -60,6 +60,7 @@ def compile(
     *,
     dynamic: Mapping[str, Mapping[int, str]] | None = None,
     calibration: Any = None,
+    kv_cache: str | None = None,
     **options: Any,
 ) -> Bundle:
     """Compile a model for inference and check it. Call the result as you would the model, or `.save(path)` it.
@@ -69,6 +70,7 @@ def compile(
     dimensions that may vary, as in `{"x": {0: "batch"}}`. `target` may be a list. `calibration` is
     a list of sample inputs, or a file of text or tensors, to which the rounding of weights is fitted.
     With True, scales are searched with no data, as they are by default for a Hugging Face model. False turns that off.
+    `kv_cache` is the format of a causal model's cache.
     """
     target = options.pop("target", None)
     targets = [target] if isinstance(target, str) or not isinstance(target, Sequence | None) else target or ()
@@ -79,7 +81,7 @@ def compile(
             _keep_fake_device_guard()
         opened = _as_model(model, example_inputs, dynamic)
         parsed = bundle_options(options, targets, opened.is_quantised)
-        built = build(opened, parsed, targets, calibration=calibration)
+        built = build(opened, parsed, targets, calibration=calibration, kv_cache=kv_cache)
     for note in (*built.notes, *(gap for check in built.checks for gap in check.unchecked)):
         warnings.warn(note, BundleWarning, stacklevel=2)
     return built.bundle
@@ -116,7 +118,10 @@ def _as_model(model: Any, example_inputs: Any, dynamic: Mapping[str, Mapping[int
         return model if isinstance(model, Model) else open_model(model)
     if not callable(model):
         raise TypeError(f"compile takes a module, a function or a file, not {type(model).__name__}")
-    found = model_of(getattr(model, "_orig_mod", model), *as_arguments(example_inputs))
+    model = getattr(model, "_orig_mod", model)
+    if example_inputs is None and dynamic is None and is_pretrained(model):
+        return adapted(with_example(model, type(model).__name__))
+    found = model_of(model, *as_arguments(example_inputs))
     found = with_token_dims(found) if dynamic is None else found.with_dims(dynamic)
     return adapted(found) if is_pretrained(found.module) else found
 
@@ -131,6 +136,7 @@ def build(
     all_ranges: bool = True,
     strided: Sequence[str] = (),
     calibration: Any = None,
+    kv_cache: str | None = None,
 ) -> Built:
     """Traces, compiles and checks a model.
 
@@ -149,14 +155,21 @@ def build(
         calibration = is_pretrained(model.module) and not model.is_quantised
     samples = samples_of(model, calibration) if has_data else []
     with stage(f"Tracing {model.name}"):
-        model, traced, notes = _trace(model, options.strict)
+        model, functions, notes = _trace(_with_cache(model, kv_cache, all_ranges), options.strict)
+    if kv_cache and not model.step:
+        raise ModelError(f"the cache can't be {kv_cache}, since {notes[0]}")
+    traced = functions[None]
     traced = with_stride_symbols(traced, strided) if strided else traced
     device = next((x.device for x in model.tensors.values()), torch.device("cpu"))
     targets = list(dict.fromkeys(map(full_name, targets or [device_target(device)])))
     fitted, judged = split_samples(samples)
     traced = with_example_from(traced, model, fitted)
-    is_causal, is_fitted = model.step is not None, has_data or calibration
-    writer = BundleWriter(model.name, traced, options, is_causal, all_ranges, fitted if is_fitted else None)
+    functions[None], is_fitted = traced, has_data or calibration
+    writer = BundleWriter(model, functions, options, all_ranges, fitted if is_fitted else None)
+    if is_pretrained(model.module) and all_ranges:
+        from tilewright.bundle.carried import carry
+
+        notes += carry(model.module, writer.contents)
     with overrides or contextlib.nullcontext():
         for target in targets:
             with stage(f"Compiling for {target}"):
@@ -179,14 +192,28 @@ def full_name(target: str) -> str:
     return device_target(torch.device("cuda")) if is_here else family.default
 
 
-def _trace(model: Model, strict: bool) -> tuple[Model, Traced, list[str]]:
-    """Traces the model. What we added to it, a KV cache or dynamic sizes, is dropped if it can't be traced."""
+def _with_cache(model: Model, name: str | None, is_kept: bool) -> Model:
+    """The model with a cache in a format. An encoder-decoder that is only looked at stays one graph."""
+    if name is None:
+        is_split = model.step and model.step.functions
+        return dataclasses.replace(model, step=None) if is_split and not is_kept else model
+    from tilewright.models.steps import cached_step
+
+    format = cache_format(name)
+    if not model.step or model.step.functions:
+        raise OptionError(f"`kv_cache` is for a causal Hugging Face model, which {model.name} is not")
+    return dataclasses.replace(model, step=cached_step(model, format))
+
+
+def _trace(model: Model, strict: bool) -> tuple[Model, dict[str | None, Traced], list[str]]:
+    """Traces the model's functions. What we added, a KV cache or dynamic sizes, is dropped if it can't be traced."""
     notes: list[str] = []
     if model.step:
         try:
-            traced = trace_model(model.step, strict)
-            if traced.signature.symbols.keys() == model.step.sizes.keys():
-                return model, traced, notes
+            parts: dict[Any, Model] = {None: model.step} | model.step.functions
+            functions = {name: trace_model(part, strict) for name, part in parts.items()}
+            if all(functions[name].signature.symbols.keys() == x.sizes.keys() for name, x in parts.items()):
+                return model, functions, notes
             reason = "tracing fixes one of its sizes"
         except ModelError as error:
             reason = str(error)
@@ -204,4 +231,4 @@ def _trace(model: Model, strict: bool) -> tuple[Model, Traced, list[str]]:
     notes += [
         f"{name} is fixed at {size}, since the model's code depends on it" for name, size in fixed.items()
     ]
-    return model, traced, notes
+    return model, {None: traced}, notes

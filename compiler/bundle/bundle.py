@@ -8,24 +8,23 @@ import json
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import lru_cache, partial
+from functools import cache, partial
 from pathlib import Path
 from typing import IO, Any
 
 import torch
 
+from tilewright.bundle.calls import call_as_original, call_step, refuse_if_outdated
 from tilewright.bundle.format.archive import Contents, Weights, reading, write_archive
-from tilewright.bundle.kv_cache import TOKENS, decode
+from tilewright.bundle.function import CPU, Function
+from tilewright.bundle.kv_cache import count_given
 from tilewright.bundle.loader import Placement, place
+from tilewright.bundle.original import CARRIED, DELEGATED, Original
 from tilewright.bundle.signature import InputError, Signature
-from tilewright.runtime.duals import tangents_of
-from tilewright.runtime.wrapper_codegen import laid_out
 from tilewright.support.files import replacing
 from tilewright.support.forks import fork_safe_lock
 from tilewright.support.pytrees import unflatten
 from tilewright.support.targets import is_cpu
-
-CPU = torch.device("cpu")
 
 
 def load(path: str | os.PathLike[str] | IO[bytes], *, target: str | None = None) -> Bundle:
@@ -52,36 +51,84 @@ def load(path: str | os.PathLike[str] | IO[bytes], *, target: str | None = None)
 load.__module__ = "tilewright"  # a bundle's pickle names it, and only the public name lasts
 
 
-class Bundle:
+class Bundle(torch.nn.Module):
     """A compiled model for inference. Any number of threads may call it at once. A copy has its own state."""
 
     def __init__(self, contents: Contents, target: str | None = None) -> None:
-        self.contents, self._target = contents, target
-        self.signature = Signature.from_json(contents.manifest["signature"])
-        self.is_causal = contents.manifest["interface"] == "causal"
+        super().__init__()
+        self.contents, self._target, manifest = contents, target, contents.manifest
+        self.signature = Signature.from_json(manifest["signature"])
+        self.is_causal = manifest["interface"].startswith("causal")
+        self.has_cache = manifest["interface"] != "plain"
         # It is the same for a copy, which therefore takes this bundle's KV caches.
-        self.fingerprint = self.is_causal and hashlib.sha256(json.dumps(contents.manifest).encode()).digest()
+        self.fingerprint = self.has_cache and hashlib.sha256(json.dumps(manifest).encode()).digest()
         self.placements: dict[torch.device, Placement] = {}
         # A KV cache is our own, and checking its many tensors would slow each token down.
-        self._checked = replace(
-            self.signature, inputs=self.signature.inputs[: TOKENS if self.is_causal else None]
-        )
-        self._written = [number for number, x in enumerate(self._checked.inputs) if x.is_written]
-        self._fit = lru_cache(maxsize=256)(self._checked.fit)
+        checked = count_given(self.signature) if self.has_cache else None
+        self.functions: dict[str | None, Function] = {None: Function(None, self.signature, checked)}
+        for name, own in manifest.get("functions", {}).items():
+            signature = Signature.from_json(own) if own else self.signature
+            self.functions[name] = Function(name, signature, None if own else checked)
+        self._original = Original(contents)
+        # It follows `to`, so that callers know where to put the inputs.
+        self.register_buffer("_anchor", torch.empty(0, device=CPU), persistent=False)
+        self.training = False
+        if self._original.class_name:
+            self.__class__ = _named(self._original.class_name)
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if self.is_causal:
-            return decode(self, args, kwargs)
-        return unflatten(self.signature.result, self.run(self.signature.leaves(args, kwargs)))
+    def forward(self, /, *args: Any, **kwargs: Any) -> Any:
+        if self.has_cache:
+            return call_step(self, args, kwargs)
+        if self._original.class_name:
+            return call_as_original(self, args, kwargs)
+        refuse_if_outdated(self, kwargs)
+        return self.call(args, kwargs)
+
+    def call(self, args: Sequence[Any], kwargs: Mapping[str, Any], function: str | None = None) -> Any:
+        """The result of one of its functions, on exactly the arguments of that one's signature."""
+        signature = self.functions[function].signature
+        return unflatten(signature.result, self.run(signature.leaves(args, kwargs), function))
 
     def call_with(self, inputs: Mapping[str, Any]) -> Any:
         """Takes each input by its dotted name, however deep it lies in an argument."""
-        if self.is_causal:
+        if self.has_cache:
             return self(**inputs)
         names = [x.name for x in self.signature.inputs]
         if unknown := [name for name in inputs if name not in names]:
             raise InputError(f"{unknown[0]} is not an input; expected {self.signature}")
         return unflatten(self.signature.result, self.run([inputs.get(name) for name in names]))
+
+    @property
+    def input_types(self) -> dict[str, torch.dtype | None]:
+        """The type of each input that `call_with` takes, in order. None stands for `int`."""
+        if "encoder" not in self.functions:
+            return {x.name: x.dtype for x in self.signature.inputs}
+        types = {x.name: x.dtype for x in self.functions["encoder"].signature.inputs}
+        return {name: types.get(name, torch.int64) for name in self.contents.manifest["arguments"]}
+
+    @property
+    def device(self) -> torch.device:
+        return self.get_buffer("_anchor").device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The type of a Hugging Face model's floats. Any other bundle says float32."""
+        return getattr(torch, self.contents.manifest.get("pretrained", {}).get("dtype", "float32"))
+
+    def generate(self, *args: Any, **kwargs: Any) -> Any:
+        """What the original model's `generate` returns for these arguments."""
+        kwargs.pop("cache_implementation", None)  # the cache is always our own
+        return self._original.generator(self).generate(*args, **kwargs)
+
+    def can_generate(self) -> bool:
+        return self.has_cache and bool(self._original.class_name)
+
+    def __getattr__(self, name: str) -> Any:
+        if name in CARRIED:
+            return getattr(self._original, name)
+        if name in DELEGATED:
+            return getattr(self._original.skeleton(self), name)
+        return super().__getattr__(name)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the bundle. A file that is already there stays whole unless the new one is complete."""
@@ -110,41 +157,12 @@ class Bundle:
                 self.placements.setdefault(device, place(self.contents, device, self._target))
         return self.placements[device]
 
-    def run(self, leaves: Sequence[Any]) -> list[Any]:
-        """The leaves of the result, from the values of the signature's inputs."""
-        if tangents_of(leaves):
-            raise InputError(
-                "an input has a forward-mode tangent, which a bundle can't carry: use torch.compile"
-            )
-        with torch.set_grad_enabled(False):  # quicker to enter than `no_grad`
-            device, sizes, inputs = self.admit(leaves)
-            graph = self.placement(device).graph_for(sizes)
-            if self._written:  # first, since a call that raises may have written too
-                torch.autograd.graph.increment_version([inputs[number] for number in self._written])
-            outputs = graph.run_for(sizes)(list(inputs))
-            for number in self._written:
-                if inputs[number] is not leaves[number] and leaves[number] is not None:
-                    leaves[number].copy_(inputs[number])
-        return outputs
+    def run(self, leaves: Sequence[Any], function: str | None = None) -> list[Any]:
+        """The leaves of a function's result, from the values of its signature's inputs."""
+        return self.functions[function].run(leaves, self.placement)
 
-    def admit(self, leaves: Sequence[Any]) -> tuple[torch.device, dict[str, int], list[Any]]:
-        """Checks a call. Its inputs get the strides that kernels expect, and share no memory that these write."""
-        checked, inputs = self._checked, list(leaves)
-        given = leaves[: len(checked.inputs)]
-        sizes, layouts = self._fit(checked.shapes(given))
-        devices = {leaf.device for leaf in given if isinstance(leaf, torch.Tensor)} or {CPU}
-        if len(devices) > 1:
-            raise InputError(
-                f"expected inputs on one device, but got {' and '.join(sorted(map(str, devices)))}"
-            )
-        (device,) = devices
-        written = [leaves[n].untyped_storage().data_ptr() for n in self._written if leaves[n] is not None]
-        for number, (x, leaf, layout) in enumerate(zip(checked.inputs, given, layouts, strict=True)):
-            if x.dtype is None:
-                continue
-            if leaf is None:
-                inputs[number] = torch.empty_strided(*layout, dtype=x.dtype, device=device).fill_(x.fill or 0)
-                continue
-            is_shared = written and written.count(leaf.untyped_storage().data_ptr()) > x.is_written
-            inputs[number] = laid_out(leaf.clone() if is_shared or leaf.is_conj() else leaf, x.dtype, *layout)
-        return device, sizes, inputs
+
+@cache
+def _named(name: str) -> type[Bundle]:
+    """A class with the original's name, by which transformers' pipelines tell what a model does."""
+    return type(name, (Bundle,), {})

@@ -94,11 +94,16 @@ class Placement:
         self.contents, self.build, self.device, self.engine = contents, build, device, engine
         self.native = None if engine else NativeEngine(build["native"], contents.files)
         self.graphs = [Graph(self, entry) for entry in build["graphs"]]
+        self.functions = {
+            name: Graph(self, entry, name) for name, entry in build.get("functions", {}).items()
+        }
         self.lock = fork_safe_lock()
         self._weights: dict[str, torch.Tensor] = {}
 
-    def graph_for(self, sizes: Mapping[str, int]) -> Graph:
-        """The first graph that takes these sizes. The last one takes all."""
+    def graph_for(self, sizes: Mapping[str, int], function: str | None = None) -> Graph:
+        """A function's graph, or the first main graph that takes these sizes. The last one takes all."""
+        if function:
+            return self.functions[function]
         return next(x for x in self.graphs if x.entry["fixed"].items() <= sizes.items())
 
     def constant(self, entry: Any) -> Any:
@@ -139,9 +144,10 @@ class Placement:
 class Graph:
     """A build's graph, with a plan for each of several ranges of sizes. Any plan is right at every size."""
 
-    def __init__(self, placement: Placement, entry: Entry) -> None:
+    def __init__(self, placement: Placement, entry: Entry, function: str | None = None) -> None:
         self.placement, self.entry = placement, entry
-        symbols = placement.contents.manifest["signature"]["symbols"]
+        manifest = placement.contents.manifest
+        symbols = ((function and manifest["functions"][function]) or manifest["signature"])["symbols"]
         ranged = tuple(Symbol(name, None, None, symbols[name]["hint"]) for name in entry["ranged"])
         self.ranges = SizeBuckets((), ranged)
         self.stored = {tuple(key): name for key, name in entry["plans"]} if placement.native else {}
@@ -151,7 +157,7 @@ class Graph:
 
     def run_for(self, sizes: Mapping[str, int]) -> Run:
         """The function of the plan that suits these sizes. It is loaded when it is first needed."""
-        key = self.ranges.key([sizes[name] for name in self.entry["ranged"]])
+        key = self.ranges.key([sizes.get(name, 1) for name in self.entry["ranged"]])
         if not self.stored:
             return self._rebuilt.run_for(key)
         if key not in self._runs:

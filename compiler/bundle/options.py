@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from tilewright.options import Options, parse_options
+from tilewright.options import OptionError, Options, parse_options
+
+if TYPE_CHECKING:
+    from tilewright.passes.quant.formats import Format
 
 
 def bundle_options(options: Mapping[str, Any], targets: Sequence[str], is_quantised: bool = False) -> Options:
@@ -21,3 +24,16 @@ def bundle_options(options: Mapping[str, Any], targets: Sequence[str], is_quanti
         named["weights"] = {"*": None}
     parsed = parse_options({"freeze": True, **named}, options.get("mode"))
     return dataclasses.replace(parsed, free_weights=False)
+
+
+def cache_format(name: str) -> Format:
+    """The format of a KV cache. Each group must stand alone, since tokens are added one at a time."""
+    from tilewright.passes.quant.formats import PER_TENSOR, FormatError, format_named
+
+    try:
+        format = format_named(name)
+    except FormatError as error:
+        raise OptionError(f"option 'kv_cache': {error}") from None
+    if format.group in (PER_TENSOR, 1) or format.group > 256 or {*format.extras} - {"scales", "offsets"}:
+        raise OptionError(f"a KV cache can't be {name}: it needs groups of 2 to 256 that share no scale")
+    return format

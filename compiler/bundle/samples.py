@@ -58,9 +58,8 @@ def with_example_from(traced: Traced, model: Model, samples: Sequence[Model]) ->
 
 
 def _as_step(step: Model, sample: Model) -> Model:
-    ids = sample.arguments["input_ids"]
-    if ids.dim() != 2:
-        raise InputError("input_ids is no matrix")
+    if step.functions or (ids := sample.arguments["input_ids"]).dim() != 2:
+        raise InputError("the sample is no causal model's matrix of tokens")
     batch, length = ids.shape
     step = step.resized({"batch": batch, "length": length, "total": length})
     positions = torch.arange(length, device=ids.device).repeat(batch, 1)

@@ -10,9 +10,10 @@ from typing import Any
 
 import torch
 
-from tilewright.bundle.bundle import CPU, Bundle
+from tilewright.bundle.bundle import Bundle
 from tilewright.bundle.export import place_of
 from tilewright.bundle.format.graph import read_graph
+from tilewright.bundle.function import CPU
 from tilewright.bundle.loader import Entry, Placement, planning_engine
 from tilewright.bundle.loss import loss_between
 from tilewright.bundle.samples import Judged
@@ -81,7 +82,7 @@ def check_build(writer: BundleWriter, model: Model, build: Entry, judged: Judged
             checker.check.unchecked.append(gap)
         elif is_cpu(target):
             checker.try_each_plan()
-    if build["formats"]:
+    if build["formats"] or checker.rounds_cache:
         with torch.random.fork_rng(devices=[]):
             checker.check.loss = checker.loss(placement, judged)
     return checker.check
@@ -92,7 +93,11 @@ def _without_a_gpu(checker: _Checker, on_host: Placement, engine: Engine) -> str
 
     assert isinstance(engine, TritonEngine)
     target = on_host.build["target"]
-    launches = [x for graph in on_host.graphs for x in graph.plan(graph.ranges.first, engine).launches]
+    launches = [
+        x
+        for graph in (*on_host.graphs, *on_host.functions.values())
+        for x in graph.plan(graph.ranges.first, engine).launches
+    ]
     for launch in launches:
         engine.compile(launch)
     done = "Its kernels and weights were checked as CPU code; the model is too large for Triton's interpreter"
@@ -130,6 +135,10 @@ class _Checker:
         against = "the reference evaluator" if model.program else "eager"
         against += " on the dequantised weights" * bool(build["formats"])
         rounded = (ROUNDED_ACTIVATIONS.get(row["activations"], 0) for row in build["formats"])
+        # A difference in the last bit can change a code in the cache.
+        self.rounds_cache = bool(model.step and getattr(model.step.module, "format", None))
+        against += ", with its cache rounded alike" * self.rounds_cache
+        tolerance = max(tolerance, ROUNDED_ACTIVATIONS["int8"] * self.rounds_cache)
         self.check = Check(build["target"], against, max([tolerance, *rounded]))
         self._references: dict[str, tuple[Model, Any]] = {}
 
@@ -170,14 +179,20 @@ class _Checker:
 
     def try_each_plan(self) -> None:
         """Compares with each stored plan. Any plan is right at any size, so small inputs serve for all."""
-        graphs, sizes = self.build["graphs"], self.check.sizes[:2][-1]
-        distinct = [list({plan[1]: plan for plan in graph["plans"]}.values()) for graph in graphs]
-        for number in range(max(map(len, distinct)) if sizes else 0):
-            only = [
-                graph | {"plans": plans[: number + 1][-1:]}
-                for graph, plans in zip(graphs, distinct, strict=True)
-            ]
-            self.compare(Placement(self.writer.contents, {**self.build, "graphs": only}, CPU), sizes)
+        graphs, functions, sizes = self.build["graphs"], self.build["functions"], self.check.sizes[:2][-1]
+
+        def distinct(graph: Entry) -> list[Any]:
+            return list({plan[1]: plan for plan in graph["plans"]}.values())
+
+        def with_plan(graph: Entry, number: int) -> Entry:
+            return {**graph, "plans": distinct(graph)[: number + 1][-1:]}
+
+        for number in range(max(len(distinct(x)) for x in (*graphs, *functions.values())) if sizes else 0):
+            only = {
+                "graphs": [with_plan(x, number) for x in graphs],
+                "functions": {name: with_plan(x, number) for name, x in functions.items()},
+            }
+            self.compare(Placement(self.writer.contents, {**self.build, **only}, CPU), sizes)
 
     def compare(self, placement: Placement, sizes: Sizes) -> None:
         doing(", ".join(f"{name} = {size}" for name, size in sizes.items()) or "the example")
@@ -210,13 +225,15 @@ class _Checker:
         bundle = Bundle(self.writer.contents)
         bundle.placements[placement.device] = placement
         state = map(placement.weight, self.writer.contents.manifest["state"])
-        return self._call(_in_steps(bundle) if bundle.is_causal else bundle, model, state, placement.device)
+        return self._call(
+            _in_steps(bundle, model) if bundle.has_cache else bundle, model, state, placement.device
+        )
 
     def _reference(self, sizes: Sizes) -> tuple[Model, Any]:
         if repr(sizes) not in self._references:
             model = self.model.resized(sizes if self.model.remake else self._dims_at(sizes))
             try:
-                self._references[repr(sizes)] = model, self._eager(model)
+                self._references[repr(sizes)] = model, self._expected(model)
             except Exception as error:
                 problem = f"{model.name} fails in {self.check.against}{place_of(error)}: {first_line(error)}"
                 raise ModelError(problem) from error
@@ -224,12 +241,30 @@ class _Checker:
 
     def _dims_at(self, sizes: Sizes) -> Sizes:
         """The dynamic sizes of the model's example. Tracing may have found that one follows from another."""
-        if self.writer.is_causal:
+        if self.model.step:
             return sizes
         signature = self.writer.traced.signature
         values = {symbol: sizes.get(name, symbol.hint) for name, symbol in signature.symbols.items()}
         dims = ((x, self.model.dims.get(x.name, {})) for x in signature.inputs)
         return {name: evaluate(x.shape[dim], values) for x, names in dims for dim, name in names.items()}
+
+    def _expected(self, model: Model, seed: int = 0) -> Any:
+        """What the model gives in eager, as a step on a rounded cache if the bundle has one."""
+        if not (self.rounds_cache and model.step):
+            return self._eager(model, seed)
+        bundle, step = Bundle(self.writer.contents), model.step.module
+
+        def run(leaves: Any, function: str | None = None) -> list[Any]:
+            ids, mask, positions, *cache = leaves
+            pairs = zip(cache, bundle.signature.inputs[3:], strict=True)
+            cut = [
+                x[: mask.shape[1]] if own.shape[0] is bundle.signature.symbols["total"] else x
+                for x, own in pairs
+            ]
+            return [step(ids, mask, positions, cut)]
+
+        bundle.run = run  # type: ignore[method-assign]
+        return self._eager(dataclasses.replace(model, module=_in_steps(bundle, model)), seed)
 
     def _eager(self, model: Model, seed: int = 0) -> Any:
         with model.running():
@@ -251,10 +286,12 @@ class _Checker:
             for tensor in state:
                 restore.callback(tensor.copy_, tensor.clone())
             result = function(*args, **kwargs)
-            if self.writer.is_causal:
-                mask = model.arguments.get("attention_mask")
-                logits = result["logits"].cpu()
-                return {"logits": logits if mask is None else logits[mask.cpu().bool()]}
+            if model.step:
+                logits, mask = result["logits"].cpu(), model.arguments.get("attention_mask")
+                is_causal = mask is not None and not model.step.functions
+                is_real = mask.cpu().bool() if is_causal else torch.ones(logits.shape[:2], dtype=torch.bool)  # type: ignore[union-attr]
+                last = result.get("last", logits)[:, -1].cpu()
+                return {"logits": logits[is_real], "the last token's logits": last[is_real[:, -1]]}
             given = zip(traced.signature.inputs, traced.signature.leaves(args, kwargs), strict=True)
             written = {f"the input {x.name}": leaf for x, leaf in given if x.is_written}
             left = {"the result": result, **written}
@@ -270,7 +307,7 @@ class _Checker:
 
         with self.replaced({name: nudged(x) for name, x in self.weights.items() if not codes_of(x)}):
             shaken = dataclasses.replace(model, arguments=map_tensors(model.arguments, nudged))
-            noise = errors_between(self._eager(shaken, seed=1), want)
+            noise = errors_between(self._expected(shaken, seed=1), want)
         kept = {}
         for path, error in errors.items():
             if not self.check.tolerance < error <= NOISE_FACTOR * noise[path] < float("inf"):
@@ -292,16 +329,20 @@ class _Checker:
             yield
 
 
-def _in_steps(bundle: Bundle) -> Callable[..., Any]:
-    """A function that gives a causal bundle a prompt, one token and two more, and joins their logits."""
+def _in_steps(bundle: Bundle, model: Model) -> Callable[..., Any]:
+    """A function that gives a bundle a prompt, one token and two more, and joins their logits."""
+    name = "input_ids" if bundle.is_causal else "decoder_input_ids"
 
-    def run(input_ids: torch.Tensor, attention_mask: torch.Tensor | None = None, **_: Any) -> Any:
-        length, cache, logits = input_ids.shape[1], None, []
+    def run(*args: Any, **kwargs: Any) -> Any:
+        inputs: dict[str, Any] = dict(zip(model.arguments, args, strict=False)) | kwargs | {"use_cache": True}
+        ids, mask = inputs[name], inputs.get("attention_mask") if bundle.is_causal else None
+        length, cache, logits = ids.shape[1], None, []
         ends = [length - 3, length - 2, length] if length > 4 else [length]
         for start, end in zip([0, *ends], ends, strict=False):
-            mask = None if attention_mask is None else attention_mask[:, :end]
-            part, cache = bundle(input_ids[:, start:end], mask, past_key_values=cache).to_tuple()
+            own = {name: ids[:, start:end]} | ({} if mask is None else {"attention_mask": mask[:, :end]})
+            part, cache, *_ = bundle(**inputs | own, past_key_values=cache).to_tuple()
             logits.append(part)
-        return {"logits": torch.cat(logits, 1)}
+        last = {"last": bundle(**inputs, logits_to_keep=1).logits} if "last" in bundle.functions else {}
+        return {"logits": torch.cat(logits, 1), **last}
 
     return run

@@ -6,20 +6,21 @@ import dataclasses
 import importlib.metadata
 import math
 import zlib
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
 
+from tilewright.bundle.calls import CAUSAL_INPUTS
 from tilewright.bundle.export import Traced
 from tilewright.bundle.format.archive import Contents, Weights, bytes_of
 from tilewright.bundle.format.constants import encode_constant
 from tilewright.bundle.format.graph import write_graph
 from tilewright.bundle.format.hardware import hardware
 from tilewright.bundle.format.native import NativeWriter
-from tilewright.bundle.kv_cache import INPUTS
+from tilewright.bundle.last_position import at_last_position
 from tilewright.bundle.loader import planning_engine
 from tilewright.bundle.samples import run_in_eager
 from tilewright.bundle.symbols import program_with
@@ -50,32 +51,40 @@ from tilewright.support.progress import counted, doing
 
 MOST_POINTS = 1 << 14
 
+Weighted = Mapping[Packing, torch.Tensor]
+
 
 class BundleWriter:
     """Collects a bundle's contents. Graphs and targets share each weight whose bytes are the same."""
 
     def __init__(
         self,
-        name: str,
-        traced: Traced,
+        model: Model,
+        functions: Mapping[str | None, Traced],
         options: Options,
-        is_causal: bool,
         all_ranges: bool,
         samples: Sequence[Model] | None,
     ) -> None:
-        self.traced, self.options, self.is_causal = traced, options, is_causal
-        self.all_ranges = all_ranges
-        self._samples = (
-            samples  # to fit the rounding to. With no items scales are searched, and with None not.
-        )
+        """`functions` has the main one under None. Rounding is fitted to `samples`, even if there are none."""
+        self.model, self.functions, self.options = model, dict(functions), options
+        self.traced = traced = functions[None]
+        self.all_ranges, self._samples = all_ranges, samples
         self._fitted: dict[Hashable, torch.Tensor] = {}
+        is_causal = model.step is not None and not model.step.functions
+        if is_causal and all_ranges and (last := at_last_position(traced.program)):
+            self.functions["last"] = replace(traced, program=last)
         manifest: dict[str, Any] = {
             "tilewright": importlib.metadata.version("tilewright"),
-            "name": name,
-            "inputs": INPUTS if is_causal else str(traced.signature),
-            "interface": "causal" if is_causal else "plain",
+            "name": model.name,
+            **_interface(model, functions),
             "options": {key: value for key, value in dataclasses.asdict(options).items() if key != "target"},
             "signature": traced.signature.to_json(),
+            "functions": {
+                name: None if x.signature is traced.signature else x.signature.to_json()
+                for name, x in self.functions.items()
+                if name
+            },
+            "pretrained": {},
             "state": [],
             "builds": [],
         }
@@ -88,49 +97,78 @@ class BundleWriter:
 
     def add_target(self, target: str) -> None:
         engine, folder = planning_engine(target), target.replace(":", "-")
-        build: dict[str, Any] = {"target": target, "hardware": hardware(engine.machine), "graphs": []}
+        build: dict[str, Any] = {
+            "target": target,
+            "hardware": hardware(engine.machine),
+            "graphs": [],
+            "functions": {},
+        }
         native = NativeWriter(engine, f"code/{folder}") if isinstance(engine, CpuEngine) else None
-        traced = self.traced
-        sample = (
-            Sample(traced.graph, traced.example, is_calibrated=bool(self._samples)) if traced.graph else None
-        )
-        context = CompileContext(engine, replace(self.options, target=target), traced.static_inputs, sample)
-        # Decoding has a graph of its own, because one token fuses otherwise than many.
-        for number, fixed in enumerate([{"length": 1}, {}] if self.is_causal else [{}]):
+        graphs: list[tuple[str | None, dict[str, int]]] = [(name, {}) for name in self.functions]
+        if (
+            step := self.model.step
+        ):  # decoding has a graph of its own, because one token fuses otherwise than many
+            graphs.insert(0, (None, {step.dims["input_ids"][1]: 1}))
+        packed: dict[str, tuple[Packing, torch.Tensor, torch.Tensor]] = {}
+        for number, (function, fixed) in enumerate(graphs):
+            traced, path = self.functions[function], f"{folder}/{function or number}"
+            is_calibrated = bool(self._samples)
+            sample = (
+                Sample(traced.graph, traced.example, is_calibrated=is_calibrated) if traced.graph else None
+            )
+            context = CompileContext(
+                engine, replace(self.options, target=target), traced.static_inputs, sample
+            )
             program = program_with(traced.program, {traced.signature.symbols[x]: n for x, n in fixed.items()})
-            doing(f"graph {number + 1} of {1 + self.is_causal}, fusing")
+            doing(f"graph {number + 1} of {len(graphs)}, fusing")
             optimised = optimise_program(program, context)
             doing("packing weights")
-            graph, constants = self._prepared(optimised)
-            planner = RangePlanner(graph, context)
-            plan, ranges = planner.first, planner.ranges
-            entry: dict[str, Any] = {"fixed": fixed, "ir": f"ir/{folder}/{number}", "constants": constants}
-            entry |= {"kernels": len(plan.launches), "calls": len(plan.steps) - len(plan.launches)}
-            entry["ranged"] = [symbol.name for symbol in ranges.symbols]
-            keys = _other_keys(ranges) if native and self.all_ranges else ()
-            plans = {ranges.first: plan} | {key: planner.plan(key) for key in counted("planning range", keys)}
-            others = {key: planner.schedules(key) for key in keys}
-            self.contents.files |= write_graph(graph, plan.schedules, others, entry["ir"])
-            if native:
-                entry["plans"] = list(zip(plans, native.add_plans(list(plans.values())), strict=True))
+            originals = _originals(optimised, traced)
+            sources = self._to_pack(originals)
+            for packing, weight in originals.items():
+                if packing.name not in packed or packing.activations:
+                    packed[packing.name] = packing, weight, sources[packing]
+            graph, constants = self._prepared(optimised, traced, sources)
+            entry = {"fixed": fixed, "constants": constants, **self._planned(graph, context, native, path)}
+            if function:
+                build["functions"][function] = entry
             else:
-                self.contents.files[f"code/{folder}/{number}.py"] = _triton_source(plan, engine).encode()
-            build["graphs"].append(entry)
-        build["formats"] = self._formats(optimised, target)
+                build["graphs"].append(entry)
+        build["formats"] = self._formats(packed.values(), target)
         if native:
             build["native"] = native.entry()
             self.contents.files |= native.files
         self.contents.manifest["builds"].append(build)
 
-    def _prepared(self, optimised: KernelGraph) -> tuple[KernelGraph, list[Any]]:
+    def _planned(
+        self, graph: KernelGraph, context: CompileContext, native: NativeWriter | None, path: str
+    ) -> dict[str, Any]:
+        """Stores a graph's IR and code, and returns what the manifest says of them."""
+        planner = RangePlanner(graph, context)
+        plan, ranges = planner.first, planner.ranges
+        entry: dict[str, Any] = {"ir": f"ir/{path}", "ranged": [symbol.name for symbol in ranges.symbols]}
+        entry |= {"kernels": len(plan.launches), "calls": len(plan.steps) - len(plan.launches)}
+        keys = _other_keys(ranges) if native and self.all_ranges else ()
+        plans = {ranges.first: plan} | {key: planner.plan(key) for key in counted("planning range", keys)}
+        others = {key: planner.schedules(key) for key in keys}
+        self.contents.files |= write_graph(graph, plan.schedules, others, entry["ir"])
+        if native:
+            entry["plans"] = list(zip(plans, native.add_plans(list(plans.values())), strict=True))
+        else:
+            self.contents.files[f"code/{path}.py"] = _triton_source(plan, context.engine).encode()
+        return entry
+
+    def _prepared(
+        self, optimised: KernelGraph, traced: Traced, to_pack: Weighted
+    ) -> tuple[KernelGraph, list[Any]]:
         """The graph with the results of `prepare` as inputs, and without the weights that it no longer reads."""
-        traced, count = self.traced, len(self.traced.signature.inputs)
+        count = len(traced.signature.inputs)
         declared = {x.name: x for x in optimised.inputs[count:]}
         values = dict(zip(declared, traced.constants, strict=True))
         labels = dict(zip(declared, traced.names, strict=True))
         used = _values_used(optimised)
         if optimised.prepare:
-            coded = {packing.source.name: x for packing, x in self._to_pack(optimised).items() if codes_of(x)}
+            coded = {packing.source.name: x for packing, x in to_pack.items() if codes_of(x)}
             host = planning_engine("cpu")
             steps = plan_kernels(replace(optimised, steps=()), CompileContext(host)).prepare
             preparation = Preparation(steps, host, used.keys())
@@ -141,18 +179,13 @@ class BundleWriter:
             values |= zip(preparation.results, results, strict=True)
             declared |= {name: used[name] for name in preparation.results}
         inputs = [x for name, x in declared.items() if name in used]
-        constants = [self._constant(labels.get(x.name) or x.name, values[x.name], x) for x in inputs]
+        constants = [self._constant(labels.get(x.name) or x.name, values[x.name], x, traced) for x in inputs]
         visible = {name: x for name, x in optimised.visible.items() if name in used or name not in declared}
         graph = replace(optimised, inputs=(*optimised.inputs[:count], *inputs), prepare=(), visible=visible)
         return graph, constants
 
-    def _originals(self, optimised: KernelGraph) -> dict[Packing, torch.Tensor]:
-        weights = dict(zip(self.traced.names, self.traced.constants, strict=True))
-        return {x: weights[x.name] for x in optimised.prepare if isinstance(x, Packing)}
-
-    def _to_pack(self, optimised: KernelGraph) -> dict[Packing, torch.Tensor]:
+    def _to_pack(self, weights: Weighted) -> Weighted:
         """The weights to quantise, or their calibrated stand-ins, which graphs and targets share."""
-        weights = self._originals(optimised)
         if self._samples is None:
             return weights
         keys = {
@@ -163,9 +196,9 @@ class BundleWriter:
         self._fitted |= {keys[packing]: x for packing, x in fitted.items()}
         return {x: self._fitted[key] for x, key in keys.items()}
 
-    def _constant(self, name: str, value: Any, declared: Any) -> Any:
+    def _constant(self, name: str, value: Any, declared: Any, traced: Traced) -> Any:
         if isinstance(value, Body):
-            return self._body(name, value, value.static_in(self.traced.program, self.traced.static_inputs))
+            return self._body(name, value, value.static_in(traced.program, traced.static_inputs))
         if not isinstance(value, torch.Tensor):
             return encode_constant(value)
         tensor = _laid_out(value, declared).detach()
@@ -184,7 +217,7 @@ class BundleWriter:
         constants = [
             self._body(name, value, value.static_in(body.program, static))
             if isinstance(value, Body)
-            else self._constant(f"{name}.{x.name}", value, x)
+            else self._constant(f"{name}.{x.name}", value, x, self.traced)
             for value, x in zip(body.constants, declared, strict=True)
         ]
         return {
@@ -211,15 +244,36 @@ class BundleWriter:
         alike.append(name)
         return name
 
-    def _formats(self, optimised: KernelGraph, target: str) -> list[dict[str, Any]]:
-        originals, sources, reports = self._originals(optimised), self._to_pack(optimised), []
+    def _formats(
+        self, packed: Collection[tuple[Packing, torch.Tensor, torch.Tensor]], target: str
+    ) -> list[dict[str, Any]]:
+        """The report on each weight, given its packing, its original, and what was packed."""
+        reports = []
         self.dequantised[target] = {}
-        for packing, weight in counted("measuring weight", originals.items()):
-            rounded = dequantised(packing, sources[packing]).to(weight.device)
+        for packing, weight, source in counted("measuring weight", packed):
+            rounded = dequantised(packing, source).to(weight.device)
             if not ((codes := codes_of(weight)) and codes.suit(packing)):  # or else eager decodes it
                 self.dequantised[target][packing.name] = rounded
             reports.append(dataclasses.asdict(layer_report(packing, materialised(weight), rounded=rounded)))
         return reports
+
+
+def _interface(model: Model, functions: Mapping[str | None, Traced]) -> dict[str, Any]:
+    """What the manifest says of how to call the bundle."""
+    signature = functions[None].signature
+    if model.step is None:
+        return {"inputs": str(signature), "interface": "plain"}
+    if "encoder" not in functions:
+        # The first release would take a quantised cache for a plain one.
+        is_quantised = "groups" in signature.symbols
+        return {"inputs": CAUSAL_INPUTS, "interface": "causal" + ", quantised cache" * is_quantised}
+    inputs = f"{functions['encoder'].signature}, decoder_input_ids: {signature.inputs[0]}"
+    return {"inputs": inputs, "interface": "encoder-decoder", "arguments": list(model.tensors)}
+
+
+def _originals(optimised: KernelGraph, traced: Traced) -> Weighted:
+    weights = dict(zip(traced.names, traced.constants, strict=True))
+    return {x: weights[x.name] for x in optimised.prepare if isinstance(x, Packing)}
 
 
 def _values_used(optimised: KernelGraph) -> dict[str, Tensor | Opaque]:

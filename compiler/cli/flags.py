@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from tilewright.bundle.options import bundle_options
+from tilewright.bundle.options import bundle_options, cache_format
 from tilewright.cli.common import NO_VALUE, WrongUse, flag, warn
 from tilewright.cli.progress import stage
 from tilewright.options import Options
@@ -75,6 +75,9 @@ class Flags:
     ] = None
     calibrate: Annotated[
         Path | None, flag("Fit the rounding of weights to sample text or tensors.", "FILE")
+    ] = None
+    kv_cache: Annotated[
+        str | None, flag("The format of a causal model's cache, as int8 or int4g32.", "FORMAT")
     ] = None
     hadamard: Annotated[bool | None, flag("Rotate activations before they are rounded.")] = None
     weight_bits: Annotated[float | None, flag("For auto: the mean bits of a weight.", "N")] = None
@@ -149,6 +152,8 @@ def compile_file(file: str, flags: Flags, all_ranges: bool, strided: Sequence[st
         bundle_options(settings, targets, is_quantised=not file.lower().count(".py"))
     if flags.calibrate and not flags.weights:
         raise WrongUse("--calibrate needs --weights")
+    if flags.kv_cache and not file.lower().count(".py"):
+        cache_format(flags.kv_cache)
     check_kind(file)
     with stage(f"Opening {file}"):
         from tilewright.bundle.build import build
@@ -164,7 +169,15 @@ def compile_file(file: str, flags: Flags, all_ranges: bool, strided: Sequence[st
         with steered():  # it refuses an unknown pass
             options = bundle_options(settings, targets, model.is_quantised)
         built = build(
-            model, options, targets, stage, steered(knobs, decisions), all_ranges, strided, flags.calibrate
+            model,
+            options,
+            targets,
+            stage,
+            steered(knobs, decisions),
+            all_ranges,
+            strided,
+            flags.calibrate,
+            flags.kv_cache,
         )
     except OverrideError as error:
         raise WrongUse(str(error)) from None

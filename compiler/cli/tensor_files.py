@@ -15,13 +15,13 @@ from tilewright.bundle.format.archive import write_safetensors
 from tilewright.bundle.signature import InputError, type_name
 from tilewright.cli.common import WrongUse
 from tilewright.support.files import write_file
-from tilewright.support.pytrees import Record, flatten
+from tilewright.support.pytrees import flatten
 from tilewright.support.tensor_files import read_tensors
 
 
 def read_inputs(bundle: Bundle, files: list[tuple[str | None, Path]]) -> dict[str, Any]:
     """The bundle's inputs by name. Those left take, in order, unnamed tensors and lone ones with an unknown name."""
-    types = {x.name: x.dtype for x in bundle.signature.inputs}
+    types = bundle.input_types
     given: dict[str, Any] = {}
     unnamed = []
     for label, path in files:
@@ -67,7 +67,7 @@ def converted(name: str, tensor: torch.Tensor, dtype: torch.dtype | None) -> Any
 
 def tensors_in(result: Any) -> dict[str, torch.Tensor]:
     """The tensors in a result, by the names that they are saved under. A KV cache is left out."""
-    if isinstance(result, Record):
+    if isinstance(result, Mapping):
         result = {name: value for name, value in result.items() if name != "past_key_values"}
     leaves = flatten(result, lambda x: isinstance(x, torch.Tensor | int | float))[1]
     return {

@@ -34,7 +34,7 @@ def open_pretrained(
     path = Path(location).resolve()
     name = path.stem if path.is_file() else path.name
     model = (
-        described_model(module, name, inputs, sizes) if inputs else _with_example(module, name).resized(sizes)
+        described_model(module, name, inputs, sizes) if inputs else with_example(module, name).resized(sizes)
     )
     if any(map(codes_of, module.parameters())):
         model = dataclasses.replace(model, running=Decoding, is_quantised=True)
@@ -84,7 +84,7 @@ def _load(location: str, dtype: torch.dtype, trust_remote_code: bool) -> Any:
     return module.eval()
 
 
-def _with_example(module: Any, name: str) -> Model:
+def with_example(module: Any, name: str) -> Model:
     config, accepted = module.config, {p.name for p in parameters_of(module)}
     text = config.get_text_config()
     length = min(TEXT_LENGTH, (getattr(text, "max_position_embeddings", None) or 1 << 30) // 2)
@@ -94,9 +94,8 @@ def _with_example(module: Any, name: str) -> Model:
         raise ModelError(
             f"no example inputs are known for {type(module).__name__}; describe them with --input"
         )
-    tensors, dims = {}, {}
+    tensors = {}
     for key, shape in shapes.items():
-        dims[key] = {dim: size for dim, size in enumerate(shape) if isinstance(size, str)}
         numbers = [sizes[size] if isinstance(size, str) else size for size in shape]
         if key == "attention_mask":  # with some padding
             tensors[key] = (torch.arange(length) < length - length // 8).long()[None]
@@ -105,7 +104,7 @@ def _with_example(module: Any, name: str) -> Model:
             tensors[key] = random_tensor(numbers, torch.int64, below)
         else:
             tensors[key] = random_tensor(numbers, module.dtype)
-    return dataclasses.replace(model_of(module, (), tensors, name), dims=dims, dims_are_guessed=True)
+    return _with_dims_of_shapes(model_of(module, (), tensors, name))
 
 
 def _shapes(module: Any) -> dict[str, Shape]:
@@ -136,17 +135,36 @@ def is_pretrained(module: Any) -> bool:
 
 
 def adapted(model: Model) -> Model:
-    """The model with optional masks. A causal model gets our KV cache, and any other keeps none."""
-    from tilewright.models.causal_lm import cached_step
+    """The model with optional masks. One that generates gets our KV cache, and any other keeps none."""
+    from tilewright.models.steps import cached_step
 
     module: Any = model.module
     fills = {name: fill for name, fill in _FILLS.items() if name in model.tensors}
     model = dataclasses.replace(model, fills=fills)
     if "use_cache" not in {p.name for p in parameters_of(module)}:
         return model
-    wants_cache = model.arguments.get("use_cache", True)
+    wants_cache = model.arguments.get("use_cache", True) and module.can_generate()
     model = dataclasses.replace(model, arguments=model.arguments | {"use_cache": False})
-    takes_only_tokens = model.arguments.keys() <= {"input_ids", "attention_mask", "use_cache"}
-    if wants_cache and takes_only_tokens and len(model.sizes) == 2 and module.can_generate():
-        return dataclasses.replace(model, step=cached_step(model))
-    return model
+    names = model.arguments.keys() - {"attention_mask", "use_cache"}
+    if names == {module.main_input_name, "decoder_input_ids"} and wants_cache:
+        # Only a text's mask has a place for each of the encoder's results.
+        if module.main_input_name != "input_ids" and "attention_mask" in model.arguments:
+            return model
+        if model.dims_are_guessed:
+            model = _with_dims_of_shapes(model)
+        wanted = _with_dims_of_shapes(model).dims
+        wants_cache = len(model.sizes) == len({x for dims in wanted.values() for x in dims.values()})
+        wants_cache &= all(model.dims.get(name, {}).keys() == dims.keys() for name, dims in wanted.items())
+    else:
+        wants_cache &= names == {"input_ids"} and len(model.sizes) == 2
+    return dataclasses.replace(model, step=cached_step(model)) if wants_cache else model
+
+
+def _with_dims_of_shapes(model: Model) -> Model:
+    """The model with the dynamic dimensions that such inputs usually have."""
+    shapes = _shapes(model.module)
+    dims = {
+        x: {dim: size for dim, size in enumerate(shapes.get(x, ())) if isinstance(size, str)}
+        for x in model.tensors
+    }
+    return dataclasses.replace(model, dims=dims, dims_are_guessed=True)

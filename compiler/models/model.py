@@ -36,7 +36,8 @@ class Model:
     exported: torch.export.ExportedProgram | None = None
     program: Program | None = None
     remake: Callable[[Mapping[str, int]], dict[str, Any]] | None = None  # makes an example of other sizes
-    step: Model | None = None  # of a causal model: the form that reads and writes a KV cache
+    step: Model | None = None  # of a model that generates: the form that reads and writes a KV cache
+    functions: dict[str, Model] = field(default_factory=dict)  # of a step: what runs before it, by name
     running: Callable[[], AbstractContextManager[Any]] = nullcontext  # holds while the module's code runs
     is_quantised: bool = False  # its weights are stand-ins for a checkpoint's codes
 
@@ -146,13 +147,13 @@ def with_token_dims(model: Model) -> Model:
     """The model with a dynamic batch and length, if it is a text model: one that embeds a matrix of integers."""
     modules = model.module.modules() if isinstance(model.module, torch.nn.Module) else ()
     tensors = model.tensors
-    first = next(iter(tensors.values()), None)
+    model, first = dataclasses.replace(model, dims_are_guessed=True), next(iter(tensors.values()), None)
     if first is None or first.dim() != 2 or first.dtype not in (torch.int32, torch.int64):
         return model
     if not any(isinstance(module, torch.nn.Embedding) for module in modules):
         return model
     dims = {name: {0: "batch", 1: "length"} for name, x in tensors.items() if x.shape[:2] == first.shape}
-    return dataclasses.replace(model, dims=dims, dims_are_guessed=True)
+    return dataclasses.replace(model, dims=dims)
 
 
 def random_tensor(shape: Sequence[int], dtype: torch.dtype, below: int = 2) -> torch.Tensor:

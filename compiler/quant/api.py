@@ -34,7 +34,7 @@ class Quantized:
     def unpacked_codes(self) -> torch.Tensor:
         """One byte for each value. A signed integer is in two's complement, and a float has its usual bits."""
         format = format_named(self.format)
-        codes, element = _unpack(self.codes, format, self.length), format.element
+        codes, element = unpack_codes(self.codes, format, self.length), format.element
         if isinstance(element, Integer) and element.low <= -1:
             return (codes.int() + int(element.low)).to(torch.int8)
         return codes if isinstance(element, Half) else codes.to(torch.uint8)
@@ -73,21 +73,21 @@ def _part_names(name: str) -> tuple[str, ...]:
 def _round_and_pack(x: torch.Tensor, name: str, dim: int) -> list[torch.Tensor]:
     format = format_named(name)
     codes, *extras = round_to(x, format, dim)
-    return [_pack(codes, format), *(part for part in extras if part is not None)]
+    return [pack_codes(codes, format), *(part for part in extras if part is not None)]
 
 
 @torch.compiler.allow_in_graph
 def _unpack_values(parts: list[torch.Tensor], name: str, dim: int, length: int) -> torch.Tensor:
     format = format_named(name)
     extras = dict(zip(format.extras, parts[1:], strict=True))
-    return values_of(Rounded(_unpack(parts[0], format, length), **extras), format, dim)
+    return values_of(Rounded(unpack_codes(parts[0], format, length), **extras), format, dim)
 
 
 def _shifts(bits: int, like: torch.Tensor) -> torch.Tensor:
     return torch.arange(0, 8, bits, dtype=torch.int32, device=like.device).unsqueeze(-1)
 
 
-def _pack(codes: torch.Tensor, format: Format) -> torch.Tensor:
+def pack_codes(codes: torch.Tensor, format: Format) -> torch.Tensor:
     """The codes in bytes. Equal parts of a row share bytes, so neighbours decode with one shift along a vector."""
     if isinstance(format.element, Half) or format.element.bits == 8:
         return codes.contiguous()
@@ -99,7 +99,7 @@ def _pack(codes: torch.Tensor, format: Format) -> torch.Tensor:
     return torch.cat(planes, -1) if len(planes) > 1 else planes[0]
 
 
-def _unpack(packed: torch.Tensor, format: Format, length: int) -> torch.Tensor:
+def unpack_codes(packed: torch.Tensor, format: Format, length: int) -> torch.Tensor:
     if isinstance(format.element, Half) or format.element.bits == 8:
         return packed
     codes, start = None, 0

@@ -63,6 +63,10 @@ class Decoding(TorchFunctionMode):
     """Lets eager run on stand-ins. Each is decoded for one op, so a model is never in memory whole."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if getattr(func, "__name__", None) not in ("__get__", "__set__"):
+        # Tracing comes through here with every op, and has fakes in place of the stand-ins.
+        if (
+            getattr(func, "__name__", None) not in ("__get__", "__set__")
+            and not torch.compiler.is_compiling()
+        ):
             args, kwargs = tree_map(materialised, (args, kwargs))
         return func(*args, **(kwargs or {}))

@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any, TypeVar
 
-from tilewright.ir.expr import Load, Scan
+from tilewright.ir.expr import Indirect, Load, Scan
 from tilewright.ir.index import Axis, Idx, extreme, hint, nonnegative, stride_of
+from tilewright.ir.node import contains
 from tilewright.ir.program import Kernel
 from tilewright.passes.analysis.work import trip_count
 
@@ -48,7 +49,8 @@ def box_of(indices: Iterable[Idx]) -> Box | None:
     """The piece of a tensor that some indices stay in, if that is known."""
     ends = [(extreme(index, upper=False), extreme(index, upper=True)) for index in indices]
     box = tuple((first, last) for first, last in ends if first is not None and last is not None)
-    return box if len(box) == len(ends) else None
+    is_known = len(box) == len(ends) and not contains(Indirect, *(end for span in box for end in span))
+    return box if is_known else None
 
 
 def are_apart(first: Box | None, second: Box | None) -> bool:

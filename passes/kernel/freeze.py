@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from tilewright.ir.expr import (
+    TRUE,
     Apply,
     Expr,
     Indirect,
@@ -18,9 +19,22 @@ from tilewright.ir.expr import (
     dense_tensor,
     flat_tensor,
     load,
+    load_rewriter,
     where,
 )
-from tilewright.ir.index import Axis, Idx, Symbol, by_name, ceil_div, contiguous_strides, offset, stride_of
+from tilewright.ir.index import (
+    Axis,
+    Idx,
+    Symbol,
+    by_name,
+    ceil_div,
+    contiguous_strides,
+    digits,
+    offset,
+    product,
+    stride_of,
+    unflatten,
+)
 from tilewright.ir.node import Rewriter, contains, rewriter, substitute, top_down, walk
 from tilewright.ir.program import Definition, Kernel, Program
 from tilewright.passes.alternatives import WAYS, Chooser
@@ -51,6 +65,7 @@ class Freezer:
         self.prepare: list[Kernel] = []
         self._static = {tensor.name for tensor in static}
         self._machine, self._chooser = machine, chooser
+        self._copies: dict[Tensor, tuple[list[Axis], Load]] = {}  # a weight's axes, and its element in panels
 
     def is_static(self, tensor: Tensor) -> bool:
         return tensor.name in self._static
@@ -96,10 +111,28 @@ class Freezer:
             if not (width := self._panel_width(value, across[-1])):
                 return cut(value)
             outer = [axis for axis in _in_order(value, order) if axis not in (*reduced, across[-1])]
-            return self._store(value, outer + reduced, across[-1], kernel, len(outer), width)
+            stored = self._store(value, outer + reduced, across[-1], kernel, len(outer), width)
+            source, copy = _narrowed(value), _narrowed(stored)
+            if isinstance(source, Load) and isinstance(copy, Load) and source.guard is TRUE:
+                axes = digits(source.offset) or []
+                if product(axis.extent for axis in axes) == source.tensor.numel:
+                    self._copies[source.tensor] = axes, copy
+            return stored
 
         cut = top_down(frozen_part)
         return kernel.map(cut)
+
+    def looking_up_panels(self, kernel: Kernel) -> Kernel:
+        """The kernel with its rows looked up in panels, if a weight has those. A tied embedding is then kept once."""
+
+        def moved(node: Load) -> Expr:
+            if node.tensor not in self._copies or not contains(Indirect, node.offset):
+                return node
+            axes, copy = self._copies[node.tensor]
+            at = dict(zip(axes, unflatten(node.offset, [axis.extent for axis in axes]), strict=True))
+            return load(copy.tensor, [substitute(copy.offset, at)], node.guard)
+
+        return kernel if self._copies.keys().isdisjoint(kernel.reads) else kernel.map(load_rewriter(moved))
 
     def _panel_width(self, weight: Expr, packed: Axis) -> int:
         """The columns in each of a weight's panels, or 0 for no panels. The proposal is a register tile's width."""

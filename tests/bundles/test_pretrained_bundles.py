@@ -45,9 +45,9 @@ def test_a_causal_model_decodes_with_a_cache(tmp_path):
     want = model.generate(ids[:1, :5], max_new_tokens=6, do_sample=False, eos_token_id=None)
     assert list(generate(bundle, ids[:1, :5], 6, None)) == want[0, 5:].tolist()
 
-    # The table is there once for lookups and once packed, and both graphs share all the rest.
+    # The graphs share every weight, and rows of the tied table are looked up in its packed form.
     stored = sum(x.numel() for x in bundle.contents.weights.values())
-    assert stored < 1.1 * (sum(x.numel() for x in model.parameters()) + 128 * 32)
+    assert stored < 1.1 * sum(x.numel() for x in model.parameters())
 
 
 WHISPER = {"d_model": 32, "encoder_layers": 1, "decoder_layers": 1, "max_source_positions": 20}
