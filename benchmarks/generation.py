@@ -15,7 +15,8 @@ from typing import Any
 import torch
 from harness import Row, checked_error, speed_columns, time_in_turns
 from llama_cpp import TOKENS, bare_loop
-from pretrained import MINILM, SMOLLM, kept_bundle, kept_path, load, real_sentences
+from pretrained import MINILM, SMOLLM, kept_bundle, kept_path, load, real_sentences, tokens
+from workloads import FirstOutput
 
 WHISPER, T5 = "openai/whisper-tiny", "google/flan-t5-small"
 SPEECH = Path("/usr/share/pocketsphinx/test/data/librivox")  # of Debian's pocketsphinx-testdata
@@ -137,43 +138,42 @@ def encoder_decoders(settings: Namespace) -> Iterator[Row]:
 class _Peer(torch.nn.Module):
     """A runtime's session in the place of a sentence transformer's model, as optimum's classes put it."""
 
-    def __init__(self, config: Any, run: Callable[[dict[str, Any]], Any]) -> None:
+    def __init__(self, config: Any, run: Callable[[list[Any]], Any]) -> None:
         super().__init__()
         self.config, self.run = config, run
 
     def forward(self, input_ids: torch.Tensor, attention_mask: torch.Tensor, **_: Any) -> Any:
-        arrays = {"input_ids": input_ids.numpy(), "attention_mask": attention_mask.numpy()}
+        arrays = [input_ids.numpy(), attention_mask.numpy()]
         return {"last_hidden_state": torch.from_numpy(self.run(arrays)[0])}
 
 
 def sentences(settings: Namespace) -> Iterator[Row]:
     """`SentenceTransformer.encode` on 1,000 sentences, with each runtime in the place of MiniLM, in fp32.
 
-    The peers run the ONNX and OpenVINO files of the model's own repository, which its `backend` option loads.
+    Its `backend` option needs an older transformers, so the peers are put in by hand, from `torch.export`.
     """
     import onnxruntime
     import openvino
-    from huggingface_hub import hf_hub_download
     from sentence_transformers import SentenceTransformer
 
+    example, dynamic = tokens(2, 16), dict.fromkeys((0, 1), torch.export.Dim.AUTO)
+    model = FirstOutput(load(MINILM), list(example), {}).eval()
+    exported = torch.export.export(model, tuple(example.values()), dynamic_shapes=[(dynamic, dynamic)])
     onnxruntime.disable_telemetry_events()
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = settings.threads
-    session = onnxruntime.InferenceSession(hf_hub_download(MINILM, "onnx/model.onnx"), options)
-    files = [hf_hub_download(MINILM, f"openvino/openvino_model.{suffix}") for suffix in ("xml", "bin")]
+    torch.onnx.export(exported, verbose=False).save(path := settings.work / "MiniLM-dynamic.onnx")
+    session = onnxruntime.InferenceSession(path, options)
+    names = [x.name for x in session.get_inputs()]
     hints = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": settings.threads}
     request = (
-        openvino.Core().compile_model(openvino.Core().read_model(*files), "CPU", hints).create_infer_request()
+        openvino.Core().compile_model(openvino.convert_model(exported), "CPU", hints).create_infer_request()
     )
     bundle, texts = kept_bundle(settings.work, MINILM), real_sentences(1000)
-
-    def with_types(arrays: dict[str, Any]) -> dict[str, Any]:
-        return arrays | {"token_type_ids": 0 * arrays["input_ids"]}
-
     models = {
         "tilewright": bundle,
-        "ONNX Runtime": _Peer(bundle.config, lambda x: session.run(None, with_types(x))),
-        "OpenVINO": _Peer(bundle.config, lambda x: request.infer(with_types(x), share_inputs=True)),
+        "ONNX Runtime": _Peer(bundle.config, lambda x: session.run(None, dict(zip(names, x, strict=True)))),
+        "OpenVINO": _Peer(bundle.config, partial(request.infer, share_inputs=True)),
     }
     application = SentenceTransformer(MINILM)
     want = application.encode(texts, convert_to_tensor=True)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import functools
+import inspect
 import tempfile
 from functools import cached_property
 from pathlib import Path
@@ -121,14 +121,25 @@ class Original:
         if not (isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel)):
             raise NotCarried(f"this transformers has no class {self.class_name}, whose code is needed here")
         model = skeleton(kind, config, bundle.dtype)
-        # They keep their signatures, which tell `generate` what to pass.
-        model.forward = functools.wraps(model.forward)(lambda *args, **kwargs: bundle(*args, **kwargs))
+        _redirect(model, lambda *args, **kwargs: bundle(*args, **kwargs))
+        if bundle.has_cache:
+            from tilewright.bundle.token_masks import with_remembered_masks
+
+            processors = model._get_logits_processor
+            model._get_logits_processor = lambda *args, **kwargs: with_remembered_masks(
+                processors(*args, **kwargs)
+            )
         if "encoder" in bundle.functions:
             from transformers.modeling_outputs import BaseModelOutput
 
-            @functools.wraps(model.get_encoder().forward)
             def encode(*args: Any, **kwargs: Any) -> Any:
                 return BaseModelOutput(call_as_original(bundle, args, kwargs, "encoder"))
 
-            model.get_encoder().forward = encode
+            _redirect(model.get_encoder(), encode)
         return model
+
+
+def _redirect(module: torch.nn.Module, forward: Any) -> None:
+    """Gives a module another `forward` with the same signature, which tells `generate` what to pass."""
+    forward.__signature__ = inspect.signature(module.forward)
+    module.forward = forward

@@ -31,6 +31,7 @@ from tilewright.passes.kernel.canonicalise import KernelCall
 from tilewright.passes.schedule.precision import MATRIX_PRODUCT
 from tilewright.passes.target.machine import Machine
 from tilewright.quant.coded import codes_of
+from tilewright.quant.outliers import RoundedOperands
 from tilewright.report import Loss
 from tilewright.runtime.engine import Engine, device_target
 from tilewright.support.compare import EXACT, ROUNDED_ACTIVATIONS, TF32, TOLERANCES, errors_between
@@ -38,7 +39,7 @@ from tilewright.support.progress import doing
 from tilewright.support.pytrees import map_tensors
 from tilewright.support.targets import is_cpu
 
-NOISE_FACTOR = 10
+NOISE_FACTOR, ROUNDING_FACTOR = 10, 2
 MOST_INTERPRETED_FLOPS = 1e8
 _NOT_RUN = (
     "the machine code for {} was not run, since this CPU lacks its instructions."
@@ -135,6 +136,7 @@ class _Checker:
         against = "the reference evaluator" if model.program else "eager"
         against += " on the dequantised weights" * bool(build["formats"])
         rounded = (ROUNDED_ACTIVATIONS.get(row["activations"], 0) for row in build["formats"])
+        self.rounds_to_int8 = any(row["activations"] == "int8" for row in build["formats"])
         # A difference in the last bit can change a code in the cache.
         self.rounds_cache = bool(model.step and getattr(model.step.module, "format", None))
         against += ", with its cache rounded alike" * self.rounds_cache
@@ -198,6 +200,8 @@ class _Checker:
         doing(", ".join(f"{name} = {size}" for name, size in sizes.items()) or "the example")
         model, want = self._reference(sizes)
         errors, check = errors_between(self._ours(placement, model), want), self.check
+        if max(errors.values(), default=0) > check.tolerance and self.rounds_to_int8:
+            errors = self._beyond_rounding(errors, model, want)
         if max(errors.values(), default=0) > check.tolerance:
             errors = self._beyond_noise(errors, model, want)
         if wrong := [path for path, error in errors.items() if not error <= check.tolerance]:
@@ -290,8 +294,9 @@ class _Checker:
                 logits, mask = result["logits"].cpu(), model.arguments.get("attention_mask")
                 is_causal = mask is not None and not model.step.functions
                 is_real = mask.cpu().bool() if is_causal else torch.ones(logits.shape[:2], dtype=torch.bool)  # type: ignore[union-attr]
-                last = result.get("last", logits)[:, -1].cpu()
-                return {"logits": logits[is_real], "the last token's logits": last[is_real[:, -1]]}
+                last = result.get("last", logits)[:, -1].cpu()[is_real[:, -1]]
+                # One row alone would be noisier than the whole, where activations are rounded.
+                return {"logits": torch.cat([logits[is_real], last])}
             given = zip(traced.signature.inputs, traced.signature.leaves(args, kwargs), strict=True)
             written = {f"the input {x.name}": leaf for x, leaf in given if x.is_written}
             left = {"the result": result, **written}
@@ -308,14 +313,28 @@ class _Checker:
         with self.replaced({name: nudged(x) for name, x in self.weights.items() if not codes_of(x)}):
             shaken = dataclasses.replace(model, arguments=map_tensors(model.arguments, nudged))
             noise = errors_between(self._expected(shaken, seed=1), want)
+        reason = "which is random or ill-conditioned there: it moves by {:.2g} with another seed"
+        reason += " and the inputs' last bits"
+        return self._beyond(errors, noise, NOISE_FACTOR, reason)
+
+    def _beyond_rounding(self, errors: dict[str, float], model: Model, want: Any) -> dict[str, float]:
+        """Leaves out the errors that the reference itself has with int8 activations."""
+        with RoundedOperands():
+            noise = errors_between(self._expected(model), want)
+        reason = "which itself moves by {:.2g} with int8 activations. Calibration may cut that"
+        return self._beyond(errors, noise, ROUNDING_FACTOR, reason)
+
+    def _beyond(
+        self, errors: dict[str, float], noise: dict[str, float], factor: int, reason: str
+    ) -> dict[str, float]:
+        """The errors that some noise does not explain. The others are noted, with the reason."""
         kept = {}
         for path, error in errors.items():
-            if not self.check.tolerance < error <= NOISE_FACTOR * noise[path] < float("inf"):
+            if not self.check.tolerance < error <= factor * noise[path] < float("inf"):
                 kept[path] = error
             elif not any(note.startswith(f"{path} differs") for note in self.check.unchecked):
                 self.check.unchecked.append(
-                    f"{path} differs by {error:.2g} from {self.check.against}, which is random or ill-conditioned"
-                    f" there: it moves by {noise[path]:.2g} with another seed and the inputs' last bits"
+                    f"{path} differs by {error:.2g} from {self.check.against}, {reason.format(noise[path])}"
                 )
         return kept
 

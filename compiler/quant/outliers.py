@@ -1,13 +1,17 @@
-"""Finds the layers whose inputs have outliers, which coarse int8 activations would turn into noise."""
+"""Measures the noise that coarse int8 activations add, which is large where a layer's inputs have outliers."""
 
 from __future__ import annotations
 
 import contextlib
 from collections.abc import Sequence
+from typing import Any
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.weak import WeakIdKeyDictionary
 
+from tilewright.passes.quant.activations import INT8_GROUP
+from tilewright.quant.rounding import grouped, nonzero
 from tilewright.quant.sample import Sample
 from tilewright.quant.sensitivity import WatchedRun, rounding_error
 
@@ -48,3 +52,15 @@ class _Measuring(WatchedRun):
             if rounding_error(rows, matrix.norm(dim=1), 63) > len(rows) * MOST_ERROR**2:
                 self.operands.append((position, rows))
         return operand
+
+
+class RoundedOperands(TorchDispatchMode):
+    """Rounds the left operand of each of eager's matrix products, as coarsely as a kernel may."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in (torch.ops.aten.mm.default, torch.ops.aten.addmm.default) and args[-2].is_floating_point():
+            groups = grouped(args[-2].float(), INT8_GROUP, 1)
+            steps = nonzero(groups.abs().amax(2, keepdim=True) / 63)
+            rounded = ((groups / steps).round() * steps).flatten(1)[:, : args[-2].shape[1]]
+            args = (*args[:-2], rounded.to(args[-2].dtype), args[-1])
+        return func(*args, **(kwargs or {}))

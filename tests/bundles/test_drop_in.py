@@ -124,6 +124,17 @@ def test_generate_stops_streams_and_goes_on_from_a_cache(compiled, capsys):
     got = bundle.generate(**inputs, **GREEDY, eos_token_id=int(want[0, -3]), streamer=streamer)
     assert torch.equal(got, want[:, :-2])
     assert capsys.readouterr().out == bundle.tokenizer.decode(got[0, length:]) + "\n"
+    first, second, third = want[0, length : length + 3].tolist()
+    for forbidding in (
+        *({"eos_token_id": third, "min_new_tokens": least} for least in (2, 3)),
+        *({"eos_token_id": third, "min_length": length + least} for least in (2, 3)),
+        *(
+            {"suppress_tokens": [second]},
+            {"begin_suppress_tokens": [first]},
+            {"begin_suppress_tokens": [second]},
+        ),
+    ):
+        assert_same_tokens(model, bundle, inputs, GREEDY | forbidding)
 
     for cache in (transformers.DynamicCache(), None):
         cache = bundle(inputs.input_ids[:, :3], past_key_values=cache).past_key_values
