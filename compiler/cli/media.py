@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tilewright.cli.common import WrongUse
-from tilewright.support.text import read_text
 
 if TYPE_CHECKING:
     from tilewright.bundle.bundle import Bundle
@@ -23,6 +22,7 @@ MOST_SECONDS = 3600
 
 def read_lines(items: Sequence[str]) -> list[str]:
     """The lines that are not blank. An item is a file if there is one of its name, and else text."""
+    from tilewright.support.text import read_text
 
     def text_of(item: str) -> str:
         if item == "-":

@@ -28,7 +28,7 @@ _REFUSED = {
     "truncated": "is truncated or damaged: it starts as a zip archive, but does not end as one",
     "not gguf": "is damaged, or no GGUF file: it does not start with GGUF",
     "empty": "is empty",
-    "unknown": "is not a .pt2, .py, .gguf or .tile file, or a Hugging Face folder",
+    "unknown": "is not a .pt2, .py or .tile file, a GGUF file or a Hugging Face folder",
 }
 _BY_SUFFIX = {
     ".py": "python",

@@ -59,11 +59,11 @@ class GemmCost(LoopCost):
         self._in_runs = is_wanted & right.is_decoded & right.axes[vector] & (run >= RUNS[-1])
         self._on_integers = self._in_runs & left.is_int8 & (machine.byte_dots > 0)
         in_pairs = is_wanted & (left.is_bf16 and right.is_bf16 and machine.bf16_dots) & (run >= 2)
-        self._run = np.where(self._on_integers, group_of(left, right), np.where(self._in_runs, run, 1))
-        # Without a dot of four bytes, 16-bit sums of whole bytes are widened at every step, or taken by nibbles.
-        has_bytes = right.widest is not None and right.widest.element_bytes > 0.75
-        pairs = 2 * (1 if not has_bytes else 1.2 if left.is_masked else 2)
-        self._byte_cost = 1 if machine.byte_dots == 4 else pairs
+        # A sum of integers runs on for as long as no scale changes, where the strides show that.
+        group = group_of(left, right)
+        is_known = not any(np.isnan(x.strides[statement.folded]).any() for x in left.accesses)
+        is_long = self._on_integers & is_known & (group % RUNS[0] == 0) & (len(left.accesses) > 1)
+        self._run = np.where(is_long, group, np.where(self._in_runs, run, 1))
         self._terms = np.where(self._on_integers, 4, np.where(in_pairs, 2, 1))  # that one step takes
 
     def _register_tiles(self, vector: np.ndarray) -> None:
@@ -116,7 +116,7 @@ class GemmCost(LoopCost):
         is_long = tilings.extents[deepest] > tilings.knob("unroll")
         is_rolled = is_long | (tilings.at(tilings.counts, deepest) > 1)
         events["multiplies"] += multiplies * ~self._on_integers
-        events["byte multiplies"] += multiplies * self._on_integers * self._byte_cost
+        events["byte multiplies"] += multiplies * self._on_integers * 4 / max(tilings.machine.byte_dots, 1)
         events["scaled runs"] += multiplies * self._in_runs * self._terms / self._run
         events["stalls"] += steps * cycles - multiplies / 2
         events["tile loads"] += steps * tiles * rows + multiplies / rows

@@ -90,7 +90,7 @@ def _on_integers(dot: Dot, steps: tuple[Lane, ...], machine: Machine, words: Wor
     is_swapped = left.int8_range[0] == 0 and (element.low < 0 or element.top_code > 127)
     op = dot_op_for(machine, DType.u8, left.int8_range[1] if is_swapped else element.top_code)
     codes = Dot(dot.lanes, left.unscaled, cast(cast(right.codes, DType.i32), DType.f32), dot.start)
-    if not (op and (found := _in_words(codes, steps, op, words))):
+    if not (op and (found := _in_words(codes, steps, op, words)) and found[0].lanes):
         return None
     (dot, steps), low, largest = found, int(element.low), (element.top_code, max(map(abs, left.int8_range)))
     if is_swapped:
