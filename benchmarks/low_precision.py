@@ -72,8 +72,9 @@ class _Layer:
         run = partial(
             Compiled(model, freeze=True, weights=format, activations=activations, **GENERATED_ONLY).run, x
         )
-        some = self.weight[:256]
-        stored = tilewright.dequantize(tilewright.quantize(some, format)) if format else some
+        is_whole = format and "tensor_scale" in format_named(format).extras
+        some = self.weight if is_whole else self.weight[:256]
+        stored = tilewright.dequantize(tilewright.quantize(some, format))[:256] if format else some
         checked_error(name, run()[-1][:, :256], x @ stored.T, INT8_TOLERANCE if activations else 1e-5)
         self.contenders[name] = run, len(model.weights)
 

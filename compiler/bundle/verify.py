@@ -15,7 +15,6 @@ from tilewright.bundle.export import place_of
 from tilewright.bundle.format.graph import read_graph
 from tilewright.bundle.function import CPU
 from tilewright.bundle.loader import Entry, Placement, planning_engine
-from tilewright.bundle.loss import loss_between
 from tilewright.bundle.samples import Judged
 from tilewright.bundle.signature import InputError
 from tilewright.bundle.writer import BundleWriter
@@ -33,6 +32,7 @@ from tilewright.passes.target.machine import Machine
 from tilewright.quant.coded import codes_of
 from tilewright.quant.outliers import RoundedOperands
 from tilewright.report import Loss
+from tilewright.report.loss import loss_between
 from tilewright.runtime.engine import Engine, device_target
 from tilewright.support.compare import EXACT, ROUNDED_ACTIVATIONS, TF32, TOLERANCES, errors_between
 from tilewright.support.progress import doing

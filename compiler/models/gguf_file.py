@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import warnings
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -34,7 +35,11 @@ def load_gguf(path: Path, dtype: torch.dtype) -> Any:
         processor = conversion.TENSOR_PROCESSORS.get(architecture, conversion.TensorProcessor)(
             config.to_dict()
         )
-        names = conversion.get_gguf_hf_weights_map(module, processor)
+        # It takes seconds to search each submodule again, which only some models need.
+        childless = SimpleNamespace(config=config, state_dict=module.state_dict, named_children=tuple)
+        names = conversion.get_gguf_hf_weights_map(childless, processor)
+        if any(x.name not in names for x in reader.tensors):
+            names = conversion.get_gguf_hf_weights_map(module, processor)
     except Exception as error:
         raise ModelError(f"transformers can't build the model in {path}: {first_line(error)}") from error
     weights: dict[str, Any] = {}

@@ -24,6 +24,7 @@ from tilewright.quant.rounding import (
 )
 
 KEPT = (1.0, 0.9, 0.8)  # shares of a group's range to try. The rest is clipped.
+MOST_CLIPPED_BITS = 6  # with more, the least clipping costs more than finer steps gain
 DAMPING = 0.01  # of the mean of the Hessian's diagonal
 BLOCK = 64  # columns whose errors are fed on together
 _CHUNK = 1 << 19  # values whose scales are searched at once
@@ -37,7 +38,8 @@ def fit(matrices: torch.Tensor, format: Format, hessian: torch.Tensor | None) ->
     if hessian is not None:
         hessian = hessian.double() / hessian.diagonal().mean().clamp(min=1e-30)
         hessian.diagonal().add_(DAMPING)
-    if format.group == PER_TENSOR or format.scale in (Scale.E4M3, Scale.BLOCK):  # groups share a scale
+    share_scales = format.group == PER_TENSOR or format.scale in (Scale.E4M3, Scale.BLOCK)
+    if share_scales or format.element.bits > MOST_CLIPPED_BITS:
         rounded = round_to(matrices, format, 2)
     else:
         importance = matrices.new_ones(depth) if hessian is None else hessian.diagonal().float()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import itertools
 from collections.abc import Callable, Iterable, Sequence
@@ -10,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch.utils._pytree import tree_map_only
 
 from tilewright.backend import compile_module
 from tilewright.capture.aot import input_paths
@@ -25,6 +27,7 @@ from tilewright.passes.quant.packing import Packing
 from tilewright.passes.target.machine import Machine
 from tilewright.quant.packer import dequantised, is_freed
 from tilewright.report import Fallback, KernelReport, Report, SourceLine, StoredValue, WeightReport
+from tilewright.report.loss import loss_between
 from tilewright.runtime.engine import Engine
 from tilewright.tuning.predict import cost_model
 from tilewright.tuning.probe import probed_pace
@@ -37,7 +40,8 @@ def explain(model: Callable[..., Any], *inputs: Any, **options: Any) -> Report:
     """Compile `model` with the backend's options, call it once on `inputs`, and list its kernels.
 
     The call is a real one: whatever the model mutates is mutated. Under `torch.no_grad()` the report is for
-    inference. With a target that this machine can't run, the call runs in eager.
+    inference. With a target that this machine can't run, the call runs in eager. A module whose weights are quantised
+    for inference is first run in eager, on copies of its inputs and buffers, to measure the loss.
     """
     parsed = parse_options(options)
     graphs: list[tuple[Plan, Engine]] = []
@@ -62,8 +66,19 @@ def explain(model: Callable[..., Any], *inputs: Any, **options: Any) -> Report:
 
     # Dynamo keeps its graphs, and its count of recompiles, on the code object. A private one leaves no trace.
     call.__code__ = call.__code__.replace(co_name=f"explain_{next(_NUMBERS)}")
-    torch.compile(call, backend=backend)(*inputs)
-    return report_of(graphs, tuple(layers))
+    is_judged = parsed.weights and isinstance(model, torch.nn.Module) and not torch.is_grad_enabled()
+    want = _leaving_no_trace(model, inputs) if is_judged else None
+    got = torch.compile(call, backend=backend)(*inputs)
+    has_loss = is_judged and layers and all(engine.runs_here for _, engine in graphs)
+    loss = loss_between(got, want, "the inputs") if has_loss else None
+    return dataclasses.replace(report_of(graphs, tuple(layers)), loss=loss)
+
+
+def _leaving_no_trace(model: Any, inputs: tuple[Any, ...]) -> Any:
+    buffers = {name: x.clone() for name, x in model.named_buffers()}
+    copies = copy.deepcopy(tree_map_only(torch.Tensor, torch.detach, inputs))
+    with torch.random.fork_rng(devices=[]):
+        return torch.func.functional_call(model, buffers, copies)
 
 
 def report_of(graphs: Sequence[tuple[Plan, Engine]], weights: tuple[WeightReport, ...] = ()) -> Report:

@@ -118,6 +118,7 @@ class Scratch:
                         dot = self._group(statement.var, dot, lane, levels)
                         statement = Assign(statement.var, dot)
                     left, right = (self._stage(x, statement, lane, levels) for x in (dot.left, dot.right))
+                    self._stage_scales(statement, lane, levels)
                     statement = Assign(statement.var, Dot(dot.lanes, left, right, dot.start))
                 elif donor := self._finished_with(statement, lane):
                     self.slots[statement.var] = self.slots[donor]
@@ -150,6 +151,16 @@ class Scratch:
                 _hoist(summing, levels)
             self.sums[var] = summing.var
         return grouped.dot
+
+    def _stage_scales(self, user: Assign, lane: Lane | None, levels: Levels) -> None:
+        """Stages a weight's scales and offsets like its codes, if they are products that each tile would repeat."""
+
+        def staged(value: Any) -> Any:
+            return self._stage(value, user, lane, levels) if value and arithmetic(value) > 2 else value
+
+        if (grouped := self.grouped.get(user.var)) and user.var in self.panels:
+            scale, offset = staged(grouped.right_scale), staged(grouped.right_offset)
+            self.grouped[user.var] = dataclasses.replace(grouped, right_scale=scale, right_offset=offset)
 
     def _stage(self, operand: Expr, user: Assign, lane: Lane | None, levels: Levels) -> Expr:
         assert isinstance(user.value, Dot)

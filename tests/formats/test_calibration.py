@@ -1,5 +1,6 @@
 """Rounding that is fitted to sample inputs, and the loss that is reported against the original model."""
 
+import copy
 import json
 import re
 
@@ -7,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from format_harness import Layers
+from format_harness import Layers, with_rounded_weights
 from support import relative_error
 from torch import nn
 
@@ -105,6 +106,16 @@ def test_outliers_move_into_the_weights_and_layers_with_one_operand_share_its_ro
         assert relative_error(ours, want) < 0.8 * relative_error(other, want)
     texts = (text for name, text in fitted.contents.files.items() if name.endswith(".tile"))
     assert sum(len(re.findall(rb"def \w+: i8", text)) for text in texts) == 1
+
+
+@torch.no_grad()
+def test_explain_reports_the_loss_and_still_calls_the_model_once():
+    model, x = nn.Sequential(nn.ReLU(inplace=True), nn.Linear(64, 8), nn.BatchNorm1d(8)), torch.randn(9, 64)
+    want = copy.deepcopy(model)(x.clone())
+    report = tilewright.explain(model, x, weights="int4g32")
+    assert model[2].num_batches_tracked == 1 and "against the original model" in str(report)
+    got = with_rounded_weights(model, {"1.weight": "int4g32"})(x.double())
+    assert report.loss.error == pytest.approx(relative_error(got, want), rel=1e-3)
 
 
 @torch.no_grad()

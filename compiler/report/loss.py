@@ -1,4 +1,4 @@
-"""What low precision costs a bundle, against the original model."""
+"""What low precision costs, against the original model."""
 
 from __future__ import annotations
 
@@ -13,9 +13,8 @@ from tilewright.support.pytrees import flatten
 
 def loss_between(got: Any, want: Any, inputs: str) -> Loss:
     """The largest relative error of a float result, and for one named `logits` how the predictions differ."""
-    ours, theirs = (
-        flatten(x, lambda leaf: torch.is_tensor(leaf) and leaf.is_floating_point())[1] for x in (got, want)
-    )
+    ours, leaves = (flatten(x, lambda _: True)[1] for x in (got, want))
+    theirs = {path: x for path, x in leaves.items() if torch.is_tensor(x) and x.is_floating_point()}
     error = max((relative_error(ours[path], x) for path, x in theirs.items()), default=0.0)
     path = next((x for x in theirs if x.rpartition(".")[2] == "logits" and theirs[x].shape[-1:] > (1,)), None)
     if path is None:
