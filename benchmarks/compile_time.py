@@ -23,7 +23,7 @@ import tilewright.passes
 from tilewright.bundle.export import export_model
 from tilewright.models import open_model
 
-FIRST_CALLS = "minilm 8x128,smollm2 1x128,resnet-50,minilm training"
+FIRST_CALLS = "minilm 8x128,smollm2 1x128,resnet-50 1,minilm training"
 
 
 def _write_bytecode() -> None:

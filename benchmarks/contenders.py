@@ -13,9 +13,12 @@ from typing import Any
 
 import torch
 from harness import Compiled
+from runtimes import open_bundle, open_onnx, open_openvino
 from workloads import Workload
 
+from tilewright import compile as compile_bundle
 from tilewright.jit.target import host
+from tilewright.support.cache import software_digest
 
 
 class Skipped(Exception):
@@ -48,37 +51,27 @@ def _require_packages(*names: str) -> None:
         _require(importlib.util.find_spec(name), f"{name} is not installed")
 
 
-def inductor(entry: Entry, **options: bool) -> Callable[..., Any]:
+def inductor(entry: Entry, freezing: bool = False) -> Callable[..., Any]:
     _require(shutil.which("g++") or shutil.which("clang++"), "there is no C++ compiler")
-    _require(options.keys() != {"freezing"} or not entry.workload.trains, "nothing is frozen in training")
-    if options.pop("freezing", False) and not entry.workload.trains:
-        torch._inductor.config.freezing = True  # Dynamo reads it too, before options apply
-    return torch.compile(entry.model, dynamic=False, options=options)
+    _require(not (freezing and entry.workload.trains), "nothing is frozen in training")
+    torch._inductor.config.freezing = freezing  # Dynamo reads it too, before options apply
+    return torch.compile(entry.model, dynamic=False)
 
 
 def tilewright(entry: Entry, **options: Any) -> Callable[..., Any]:
-    _require(options.keys() != {"freeze"} or not entry.workload.trains, "nothing is frozen in training")
-    return Compiled(entry.model, strict=True, budget=entry.budget, **options)
+    _require(not (options and entry.workload.trains), "nothing is frozen in training")
+    return Compiled(entry.model, budget=entry.budget, **options)
 
 
-def onnx_runtime(entry: Entry) -> Callable[..., Any]:
+def onnx_file(entry: Entry) -> Path:
     _require_packages("onnxruntime", "onnxscript")
     _require(not entry.workload.trains and entry.workload.dtype is torch.float32, "fp32 inference only")
-    import onnxruntime
-
-    onnxruntime.disable_telemetry_events()
     if not (path := entry.file(".onnx")).exists():
         torch.onnx.export(entry.model, entry.inputs, verbose=False).save(entry.file(".partial"))
         if entry.workload.is_int8:
             _quantise_onnx(entry, entry.file(".partial"))
         entry.file(".partial").rename(path)
-    settings = onnxruntime.SessionOptions()
-    settings.intra_op_num_threads = torch.get_num_threads()
-    session = onnxruntime.InferenceSession(path, settings, providers=["CPUExecutionProvider"])
-    names = [x.name for x in session.get_inputs()]
-    return lambda *x: torch.from_numpy(
-        session.run(None, {n: v.numpy() for n, v in zip(names, x, strict=False)})[0]
-    )
+    return path
 
 
 def _quantise_onnx(entry: Entry, path: Path) -> None:
@@ -99,29 +92,42 @@ def _quantise_onnx(entry: Entry, path: Path) -> None:
     )
 
 
-def openvino(entry: Entry) -> Callable[..., Any]:
+def openvino_file(entry: Entry) -> Path:
     _require_packages("openvino")
     _require(not importlib.util.find_spec("openvino_telemetry"), "uninstall openvino-telemetry first")
     _require(not entry.workload.trains, "inference only")
     import openvino as ov
 
-    is_half = entry.workload.dtype is torch.bfloat16
-    inputs = [x.float() if x.is_floating_point() else x for x in entry.inputs]
     if not (path := entry.file(".xml")).exists():
-        with torch.no_grad():
-            converted = ov.convert_model(torch.export.export(entry.model.float(), tuple(inputs)))
+        inputs = _in_float32(entry.inputs)
+        try:
+            with torch.no_grad():
+                converted = ov.convert_model(torch.export.export(entry.model.float(), inputs))
+        except ov.frontend.OpConversionFailure:  # its reader of ONNX knows more ops
+            converted = ov.convert_model(onnx_file(entry))
         converted.reshape({port: list(x.shape) for port, x in zip(converted.inputs, inputs, strict=True)})
         if entry.workload.is_int8:
             converted = _quantised_by_nncf(entry, converted)
         ov.save_model(converted, path, compress_to_fp16=False)
-    settings = {
-        "INFERENCE_PRECISION_HINT": "bf16" if is_half else "f32",
-        "PERFORMANCE_HINT": "LATENCY",
-        "INFERENCE_NUM_THREADS": torch.get_num_threads(),
-    }
-    request = ov.Core().compile_model(path, "CPU", settings).create_infer_request()
-    arrays = [x.numpy() for x in inputs]
-    return lambda *_: torch.from_numpy(request.infer(arrays, share_inputs=True, share_outputs=True)[0])
+    return path
+
+
+def _in_float32(inputs: tuple[torch.Tensor, ...]) -> tuple[torch.Tensor, ...]:
+    return tuple(x.float() if x.is_floating_point() else x for x in inputs)
+
+
+def openvino(entry: Entry) -> Callable[..., Any]:
+    run = open_openvino(openvino_file(entry), "bf16" if entry.workload.dtype is torch.bfloat16 else "f32")
+    inputs = _in_float32(entry.inputs)
+    return lambda *_: run(*inputs)
+
+
+def bundle_file(entry: Entry, **options: str) -> Path:
+    """A bundle for the workload's own shapes, as the peers' files are. In int8 it is calibrated as they are."""
+    if not (path := entry.file(f"-{software_digest()[:8]}.tw")).exists():
+        samples = [tuple(x.values()) for x in entry.workload.samples()[1:]] if options else None
+        compile_bundle(entry.model, entry.inputs, dynamic={}, calibration=samples, **options).save(path)
+    return path
 
 
 def _quantised_by_nncf(entry: Entry, model: Any) -> Any:
@@ -137,16 +143,17 @@ PEERS: dict[str, Callable[[Entry], Callable[..., Any]]] = {
     "eager": lambda entry: entry.model,
     "Inductor": inductor,
     "Inductor freezing": partial(inductor, freezing=True),
-    "Inductor max-autotune": partial(inductor, freezing=True, max_autotune=True),
-    "ONNX Runtime": onnx_runtime,
+    "ONNX Runtime": lambda entry: open_onnx(onnx_file(entry)),
     "OpenVINO": openvino,
 }
 OURS: dict[str, Callable[[Entry], Callable[..., Any]]] = {
     "tilewright": tilewright,
     "tilewright freeze": partial(tilewright, freeze=True),
     "tilewright search": partial(tilewright, freeze=True, tune="search"),
-    # It takes the winners of that search, apart from the library's kernels.
-    "tilewright no library": partial(tilewright, freeze=True, library=False),
 }
-INT8 = "tilewright int8"
-CONTENDERS = PEERS | OURS | {INT8: partial(tilewright, weights="int8sym", activations="int8")}
+INT8_RECIPE = {"weights": "int8sym", "activations": "int8"}
+INT8: dict[str, Callable[[Entry], Callable[..., Any]]] = {
+    "tilewright int8": partial(tilewright, **INT8_RECIPE),
+    "tilewright calibrated": lambda entry: open_bundle(bundle_file(entry, **INT8_RECIPE)),
+}
+CONTENDERS = PEERS | OURS | INT8

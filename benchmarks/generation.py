@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from contenders import INT8_RECIPE
 from harness import Row, checked_error, speed_columns, time_in_turns
 from llama_cpp import TOKENS, bare_loop
 from pretrained import MINILM, SMOLLM, kept_bundle, kept_path, load, real_sentences, tokens
@@ -20,7 +21,6 @@ from workloads import FirstOutput
 
 WHISPER, T5 = "openai/whisper-tiny", "google/flan-t5-small"
 SPEECH = Path("/usr/share/pocketsphinx/test/data/librivox")  # of Debian's pocketsphinx-testdata
-INT8 = {"weights": "int8sym", "activations": "int8"}
 INT4 = {"weights": "int4g32", "activations": "int8"}
 _TOKENIZER_ALONE = """import sys, torch, transformers
 transformers.AutoTokenizer.from_pretrained(sys.argv[1])
@@ -118,7 +118,7 @@ def encoder_decoders(settings: Namespace) -> Iterator[Row]:
         (T5, "AutoModelForSeq2SeqLM", _translation),
     )
     for source, kind, job in models:
-        for precision, options in {"float32": {}, "int8": INT8}.items():
+        for precision, options in {"float32": {}, "int8": INT8_RECIPE}.items():
             if settings.only not in (name := f"{Path(source).name}, {precision}"):
                 continue
             bundle = kept_bundle(settings.work, source, **options)

@@ -5,8 +5,8 @@ from __future__ import annotations
 import contextlib
 import multiprocessing.forkserver
 import os
-import time
 import traceback
+import warnings
 from argparse import Namespace
 from collections.abc import Callable
 from multiprocessing.connection import Connection
@@ -16,11 +16,11 @@ from typing import Any
 import torch
 from contenders import CONTENDERS, Entry, Skipped
 from harness import Row
-from processes import peak_mib, resident_mib
 from torch.utils._pytree import tree_map
 from workloads import Workload
 
 from tilewright.bench.race import burst_seconds
+from tilewright.faults import FallbackWarning
 
 CLOSING_SECONDS = 5
 
@@ -63,7 +63,7 @@ def stop_server() -> None:
 
 def use_caches(folder: Path, name: str) -> None:
     """Sets a contender's cache folders. What a search measured must not reach those that measure nothing."""
-    searched = name in ("tilewright search", "tilewright no library")
+    searched = name == "tilewright search"
     os.environ["TILEWRIGHT_CACHE_DIR"] = str(folder / ("searched" if searched else "predicted"))
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(folder / "inductor")
 
@@ -71,21 +71,12 @@ def use_caches(folder: Path, name: str) -> None:
 def _start(workload: Workload, name: str, settings: Namespace) -> tuple[Callable[[], Any], Row]:
     use_caches(settings.work, name)
     torch.set_num_threads(settings.threads)
-    empty = resident_mib()
+    warnings.simplefilter("error", FallbackWarning)
     model, inputs = workload.build()
-    start = time.perf_counter()
     forward = CONTENDERS[name](Entry(workload, model, inputs, settings.work, settings.budget))
     step = workload.step(model, forward, inputs)
     answer = tree_map(lambda x: x.float().numpy().copy(), step())
-    seconds = time.perf_counter() - start
-    del model  # a peer that runs from a file needs no weights of torch's
-    memory = peak_mib(step, above=empty)
-    return step, {
-        "answer": answer,
-        "first call s": seconds,
-        "MiB": memory,
-        "work": getattr(forward, "work", []),
-    }
+    return step, {"answer": answer, "work": getattr(forward, "work", [])}
 
 
 def _serve(pipe: Connection, workload: Workload, name: str, settings: Namespace) -> None:

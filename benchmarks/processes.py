@@ -52,14 +52,14 @@ def resident_mib() -> float:
     return _status_mib("VmRSS")
 
 
-def peak_mib(function: Callable[[], Any], above: float | None = None) -> float:
-    """The most memory that the process holds during a call, by default above what it holds at rest."""
+def peak_mib(function: Callable[[], Any]) -> float:
+    """The most memory that the process holds during a call, above what it holds at rest."""
     if arena := sys.modules.get("tilewright.runtime.arena"):
         arena._idle.clear()  # working memory that earlier calls kept must count too
     resting = resident_mib()
     Path("/proc/self/clear_refs").write_text("5")  # resets this process's peak
     function()
-    return _status_mib("VmHWM") - (resting if above is None else above)
+    return _status_mib("VmHWM") - resting
 
 
 def others_cpu_seconds() -> float:

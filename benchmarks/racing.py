@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import statistics
+import subprocess
 import sys
 from argparse import Namespace
 from collections.abc import Iterator
 
+import runtimes
 import torch
-from contenders import INT8, OURS, PEERS
+from contenders import INT8, OURS, PEERS, Entry, bundle_file, onnx_file, openvino_file
 from harness import Row, as_rows, checked_error
 from lanes import Lane
 from torch.utils._pytree import tree_map
@@ -20,6 +23,7 @@ from tilewright.bench.race import sample_in_turns
 
 PAUSE_SECONDS = 0.06  # ONNX Runtime's threads spin for longer than OpenMP's
 ENOUGH_SECONDS = 12
+IN_MEMORY = "MiniLM 1x32,MiniLM 8x128,distilgpt2,SmolLM2 1x128,ViT-B 1,ResNet-50 1,ResNet-50 8"
 
 
 def race(settings: Namespace) -> Iterator[Row]:
@@ -30,20 +34,39 @@ def race(settings: Namespace) -> Iterator[Row]:
 
 
 def int8(settings: Namespace) -> Iterator[Row]:
-    """Whole models in int8, on real text and photographs. Errors are against eager in fp32."""
+    """Whole models in int8, on real text and photographs. Errors are against fp32, in the order of the times."""
     peers, ratios = ["ONNX Runtime", "OpenVINO"], []
     for workload in int8_workloads(settings.only):
-        found = _race(workload, ["eager", *peers, "tilewright freeze", INT8], settings)
-        ours, timed = found[INT8]["ms"], [name for name in peers if "ms" in found[name]]
-        against = {"against our fp32": found["tilewright freeze"]["ms"] / ours}
-        if timed:
-            against["against the faster peer"] = min(found[name]["ms"] for name in timed) / ours
+        found = _race(workload, ["eager", *peers, "tilewright freeze", *INT8], settings)
+        best = min(found[name].get("ms", math.inf) for name in peers)
+        plain, calibrated = (found[name]["ms"] for name in INT8)
+        against = {
+            "int8 against our fp32": found["tilewright freeze"]["ms"] / plain,
+            "int8 against the faster peer": best / plain,
+            "calibrated against the faster peer": best / calibrated,
+        }
         ratios.append(against)
-        times = {name: found[name] for name in (*peers, INT8)}
-        errors = {f"error of {name}": found[name]["error"] for name in (*timed, INT8)}
-        yield {"workload": workload.name, **times, **against, **errors}
+        times = {name: found[name] for name in (*peers, *INT8)}
+        errors = ", ".join(f"{x.get('error', math.nan):.3f}" for x in times.values())
+        yield {"workload": workload.name, **times, **against, "errors": errors}
     means = {column: statistics.geometric_mean(x[column] for x in ratios) for column in ratios[0]}
     yield {"workload": "geometric mean", **means}
+
+
+def memory(settings: Namespace) -> Iterator[Row]:
+    """Peak MiB of a new process that opens a compiled file and calls it, beyond that of importing torch."""
+    files = {"ONNX Runtime": onnx_file, "OpenVINO": openvino_file, "tilewright": bundle_file}
+    for workload in workloads(settings.only or IN_MEMORY):
+        if workload.dtype is not torch.float32:
+            continue
+        entry = Entry(workload, *workload.build(), settings.work, settings.budget)
+        torch.save(entry.inputs, inputs := entry.file(".pt"))
+        commands = {
+            name: [sys.executable, runtimes.__file__, file(entry), inputs] for name, file in files.items()
+        }
+        *peers, ours = peaks = [float(subprocess.check_output(x)) for x in commands.values()]
+        row = dict(zip(files, peaks, strict=True))
+        yield {"workload": workload.name, **row, "against the leaner peer": min(peers) / ours}
 
 
 def _race(workload: Workload, names: list[str], settings: Namespace) -> Row:
@@ -84,4 +107,4 @@ def _checked(name: str, result: Row, want: object, workload: Workload) -> Row:
         if name not in PEERS:
             raise
         return {"failed": str(problem)}
-    return {"error": error, "MiB": result["MiB"], "work": result["work"]}
+    return {"error": error, "work": result["work"]}

@@ -39,7 +39,7 @@ BENCHMARKS: dict[str, Benchmark] = {
     function.__name__: function
     for function in (
         *RACE,
-        *(racing.int8, generation.chat, generation.encoder_decoders, generation.sentences),
+        *(racing.int8, racing.memory, generation.chat, generation.encoder_decoders, generation.sentences),
         *(inference.matmul, inference.shapes, inference.generate),
         *(attention.attention, attention.attention_memory, attention.decoding),
         *(low_precision.gemv, low_precision.batches, low_precision.quality),
@@ -89,7 +89,7 @@ def main() -> int:
         "--only", default="", metavar="A,B", help="workloads, or graphs of scaling, with these words"
     )
     parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, help="in race; by default all")
-    parser.add_argument("--budget", type=float, default=45, help="seconds for each of our searches")
+    parser.add_argument("--budget", type=float, default=20, help="seconds for each of our searches")
     parser.add_argument(
         "--work", type=Path, default=Path("build/bench"), help="keeps what contenders compile"
     )

@@ -10,32 +10,29 @@ Row = dict[str, Any]
 
 SEARCH, FREEZE = "tilewright search", "tilewright freeze"
 FASTEST = "fastest peer"
-COLOURS = {
-    "eager": None,
-    "Inductor": "#c6c6c6",
-    "Inductor freezing": "#949494",
-    "Inductor max-autotune": "#5e5e5e",
-    "ONNX Runtime": "#e69f00",
-    "OpenVINO": "#d55e00",
-    "tilewright": "#9ecae1",
-    FREEZE: "#4292c6",
-    SEARCH: "#08519c",
-    "tilewright no library": None,
-}
+CONTENDERS = (
+    "eager",
+    "Inductor",
+    "Inductor freezing",
+    "ONNX Runtime",
+    "OpenVINO",
+    "tilewright",
+    FREEZE,
+    SEARCH,
+)
 # Ours, and the contender that it is set against.
 COMPARISONS = {
+    "freeze against fastest peer": (FREEZE, FASTEST),
     "search against fastest peer": (SEARCH, FASTEST),
-    "no library against search": ("tilewright no library", SEARCH),
-    "freeze against Inductor freezing": (FREEZE, "Inductor freezing"),
-    "freeze against search": (FREEZE, SEARCH),
     "no options against Inductor": ("tilewright", "Inductor"),
     "no options against eager": ("tilewright", "eager"),
 }
+PLOTTED = {"freeze against fastest peer": "#9ecae1", "search against fastest peer": "#08519c"}
 
 
 def _contenders(rows: list[Row]) -> list[str]:
     present = {name for row in rows for name in row}
-    return [name for name in COLOURS if name in present]
+    return [name for name in CONTENDERS if name in present]
 
 
 def _times(row: Row) -> dict[str, float]:
@@ -51,30 +48,24 @@ def _ratios(row: Row) -> Row:
 
 def tables(rows: list[Row]) -> dict[str, list[Row]]:
     """The race's tables, by their titles."""
-    ratios = [_ratios(row) for row in rows]
-    columns = [column for column in COMPARISONS if any(column in x for x in ratios)]
-    means = {
-        column: statistics.geometric_mean(x[column] for x in ratios if column in x) for column in columns
-    }
-    standings = []
+    ratios, standings = [_ratios(row) for row in rows], []
     for row, ratio in zip(rows, ratios, strict=True):
-        times, searched = _times(row), row.get(SEARCH, {})
+        times, frozen = _times(row), row.get(FREEZE, {})
+        fastest = next(name for name, time in times.items() if time == times[FASTEST])
         share = (
-            {"share of the roofline": f"{searched['least ms'] / searched['ms']:.0%}"}
-            if "least ms" in searched
+            {"share of the roofline": f"{frozen['least ms'] / frozen['ms']:.0%}"}
+            if "least ms" in frozen
             else {}
         )
-        fastest = next(name for name, time in times.items() if time == times[FASTEST])
         standings.append({"workload": row["workload"], FASTEST: fastest, **ratio, **share})
+    columns = {column: [x[column] for x in ratios if column in x] for column in COMPARISONS}
+    for name, summary in {"geometric mean": statistics.geometric_mean, "lowest": min}.items():
+        standings.append({"workload": name} | {column: summary(x) for column, x in columns.items() if x})
     names = _contenders(rows)
     return {
+        "Standings": standings,
         "Times": [
             {"workload": row["workload"]} | {name: row.get(name, "not run") for name in names} for row in rows
-        ],
-        "Standings": [*standings, {"workload": "geometric mean", **means}],
-        "Peak memory in MiB, weights included": [
-            {"workload": row["workload"], **{name: row[name].get("MiB", "") for name in _contenders([row])}}
-            for row in rows
         ],
     }
 
@@ -82,16 +73,17 @@ def tables(rows: list[Row]) -> dict[str, list[Row]]:
 def plot(rows: list[Row], path: Path) -> None:
     from matplotlib.figure import Figure
 
-    names = list(filter(COLOURS.get, _contenders(rows)))
+    raced = {row["workload"]: ratios for row in rows if (ratios := _ratios(row)).keys() & PLOTTED}
     figure = Figure(figsize=(11, 4), layout="constrained")
-    axes, width = figure.subplots(), 0.85 / len(names)
-    for number, name in enumerate(names):
-        speeds = [times["eager"] / times[name] if name in times else 0 for times in map(_times, rows)]
-        places = [place + (number - (len(names) - 1) / 2) * width for place in range(len(rows))]
-        axes.bar(places, speeds, width, label=name, color=COLOURS[name])
+    axes, width = figure.subplots(), 0.8 / len(PLOTTED)
+    for number, (column, colour) in enumerate(PLOTTED.items()):
+        places = [place + (number - (len(PLOTTED) - 1) / 2) * width for place in range(len(raced))]
+        axes.bar(
+            places, [x.get(column, 0) for x in raced.values()], width, label=column.split()[0], color=colour
+        )
     axes.axhline(1, color="black", linewidth=0.8)
-    axes.set_xticks(range(len(rows)), [row["workload"].replace(" ", "\n", 1) for row in rows])
-    axes.set_ylabel("speed, as a multiple of eager's")
+    axes.set_xticks(range(len(raced)), list(raced), rotation=45, ha="right")
+    axes.set_ylabel("speed, as a multiple of the fastest peer's")
     axes.spines[["top", "right"]].set_visible(False)
-    figure.legend(loc="outside upper center", ncols=4, frameon=False)
+    axes.legend(frameon=False)
     figure.savefig(path, dpi=100)

@@ -7,8 +7,10 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
+from cost_model.architectures import ARCHITECTURES
 from pretrained import MINILM, SMOLLM, load, real_images, real_texts, tokens
 
+VIT, RESNET = "google/vit-base-patch16-224", "microsoft/resnet-50"
 CLASSES = 4
 SAMPLES = 17  # batches of real inputs. The first is raced, and peers calibrate on the others.
 
@@ -27,8 +29,8 @@ class FirstOutput(torch.nn.Module):
 @dataclass(frozen=True)
 class Workload:
     name: str
-    repository: str
-    kind: str
+    repository: str = ""  # one of the architectures otherwise
+    kind: str = ""
     tokens: tuple[int, int] | None = None  # an image otherwise
     dtype: torch.dtype = torch.float32
     images: int = 1
@@ -57,6 +59,8 @@ class Workload:
     def build(self) -> tuple[torch.nn.Module, tuple[torch.Tensor, ...]]:
         """The model and its inputs, which are the same in every process."""
         torch.manual_seed(0)
+        if not self.repository:
+            return ARCHITECTURES[self.name]()
         if self.is_int8:
             inputs = self.samples()[0]
         elif self.tokens:
@@ -93,12 +97,13 @@ _FP32 = (
     Workload("distilgpt2 1x128", "distilbert/distilgpt2", "AutoModelForCausalLM", (1, 128)),
     Workload("SmolLM2 1x128", SMOLLM, "AutoModelForCausalLM", (1, 128)),
     Workload("SmolLM2 1x1", SMOLLM, "AutoModelForCausalLM", (1, 1)),
-    Workload("ViT-B", "google/vit-base-patch16-224", "AutoModelForImageClassification"),
-    Workload("ResNet-50", "microsoft/resnet-50", "AutoModelForImageClassification"),
+    Workload("SmolLM2 1x1024", SMOLLM, "AutoModelForCausalLM", (1, 1024)),
+    *(Workload(f"ViT-B {n}", VIT, "AutoModelForImageClassification", images=n) for n in (1, 8)),
+    *(Workload(f"ResNet-50 {n}", RESNET, "AutoModelForImageClassification", images=n) for n in (1, 8, 32)),
 )
 
 
-_IN_INT8 = ("MiniLM 8x128", "BERT-base 1x128", "ViT-B", "ResNet-50")
+_IN_INT8 = ("MiniLM 8x128", "BERT-base 1x128", "ViT-B 1", "ResNet-50 1")
 
 
 def int8_workloads(only: str = "") -> list[Workload]:
@@ -114,7 +119,8 @@ def workloads(only: str = "") -> list[Workload]:
     has_bf16 = not {"+avx512bf16", "+amx-bf16", "+bf16"}.isdisjoint(host().features)
     halves = [replace(x, name=f"{x.name} bf16", dtype=torch.bfloat16) for x in _FP32 if has_bf16]
     training = Workload("MiniLM training 8x64", MINILM, "AutoModelForSequenceClassification", (8, 64))
-    return _named([*_FP32, *halves, training], only)
+    architectures = [Workload(name) for name in ARCHITECTURES if not name.endswith("training")]
+    return _named([*_FP32, *architectures, *halves, training], only)
 
 
 def _named(known: list[Workload], only: str) -> list[Workload]:

@@ -62,3 +62,13 @@ def compile_for(launcher, target):
     """A launcher's programs, for another GPU than its own."""
     settings = dataclasses.replace(launcher.settings, gpu=gpu_named(target))
     return type(launcher)(launcher.module.kernel, launcher.programs, settings).compile()
+
+
+def with_byte_dots(monkeypatch, byte_dots):
+    """Plans as for a CPU whose integer dots add up so many products."""
+    from tilewright.jit.target import CpuTarget
+
+    machine = CpuTarget.machine
+    monkeypatch.setattr(
+        CpuTarget, "machine", lambda *args: dataclasses.replace(machine(*args), byte_dots=byte_dots)
+    )

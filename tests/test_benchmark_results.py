@@ -26,16 +26,16 @@ def raced(workload, **times):
 def test_workloads_add_up_in_one_file_and_losses_show(results, tmp_path):
     path = tmp_path / "results.json"
     for result in (
-        raced("first", eager=9, tilewright_search=9),
-        raced("second", eager=8, OpenVINO=2, tilewright_search=4),
-        raced("first", eager=16, tilewright_search=2),
+        raced("first", eager=9, tilewright_freeze=9),
+        raced("second", eager=8, OpenVINO=2, tilewright_freeze=4),
+        raced("first", eager=16, tilewright_freeze=2),
     ):
         results.save(path, MACHINE, "race", result, keep_rows=True)
     text = results.tables("race", results.load(path)["benchmarks"]["race"])
     assert "| first | 16 ms ± 1% | skipped | not run | 2 ms ± 1% |" in text
     assert "| first | eager | 8.00x | 50% |" in text
     assert "| second | OpenVINO | 0.50x | 25% |" in text
-    assert "| geometric mean |  | 2.00x |" in text
+    assert "| geometric mean |  | 2.00x |" in text and "| lowest |  | 0.50x |" in text
 
     results.save(path, MACHINE | {"cpu": "other"}, "race", raced("third", eager=1), keep_rows=True)
     assert len(results.load(path)["benchmarks"]["race"]["rows"]) == 1

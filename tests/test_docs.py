@@ -1,7 +1,8 @@
 """Runs the examples of each page, in order, in an empty folder.
 
 `python` blocks share a namespace, the `tilewright` lines of `sh` blocks are run, and `tile` blocks are parsed. A block
-with `title="NAME"` is written to that file instead. `<!-- not run: why -->` before a block leaves it out.
+with `title="NAME"` is written to that file instead. `<!-- not run: why -->` before a block leaves it out, and
+`<!-- slow: why -->` leaves it to `make test-slow`.
 
 The dumps in `walkthrough.md` are compared with the compiler's own. `EXPECTTEST_ACCEPT=1` rewrites them.
 """
@@ -11,6 +12,7 @@ import json
 import os
 import re
 import shlex
+import shutil
 import sys
 import types
 from pathlib import Path
@@ -18,6 +20,7 @@ from pathlib import Path
 import pytest
 import torch
 
+import tilewright
 from tilewright.bench import peaks
 from tilewright.capture.aot import trace
 from tilewright.cli import main
@@ -32,7 +35,10 @@ from tilewright.passes.plan.plan import make_plan
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-BLOCK = re.compile(r'(<!-- not run: .*-->\n+)?^```(\w*)(?: title="(.+)")?\n((?s:.*?))^```$', re.MULTILINE)
+SPEECH = Path("/usr/share/pocketsphinx/test/data/librivox")
+BLOCK = re.compile(
+    r'(?:<!-- (not run|slow): .*-->\n+)?^```(\w*)(?: title="(.+)")?\n((?s:.*?))^```$', re.MULTILINE
+)
 
 
 def anchors(page):
@@ -40,15 +46,14 @@ def anchors(page):
     return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_the_examples_run(page, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+def run_examples(page, monkeypatch, wanted=""):
+    """Runs the blocks with one mark, and returns their namespace."""
     monkeypatch.setattr(plugins, "_entries", {})
     monkeypatch.setattr(peaks, "WORKING_SETS", (1 << 15, 1 << 22))
     module = types.ModuleType("example")
     monkeypatch.setitem(sys.modules, module.__name__, module)
-    for is_skipped, language, title, text in BLOCK.findall(page.read_text()):
-        if is_skipped:
+    for mark, language, title, text in BLOCK.findall(page.read_text()):
+        if mark != wanted:
             continue
         if title:
             Path(title).write_text(text)
@@ -59,6 +64,44 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
         elif language == "sh":
             for line in re.findall(r"^tilewright (.*)", text.replace("\\\n", " "), re.MULTILINE):
                 assert main(shlex.split(line, comments=True)) == 0, line
+    return module
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_examples_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    run_examples(page, monkeypatch)
+
+
+@pytest.mark.slow
+@pytest.mark.models
+@pytest.mark.skipif(not SPEECH.exists(), reason="needs Debian's pocketsphinx-testdata")
+def test_pretrained_bundles_run_the_examples_and_generate_eagers_tokens(tmp_path, monkeypatch, capsys):
+    import soundfile
+    import transformers
+    from sklearn.datasets import load_sample_images
+
+    monkeypatch.chdir(tmp_path)
+    recordings = sorted(SPEECH.glob("*.wav"))[:2]
+    shutil.copy(recordings[1], "speech.wav")
+    shutil.copy(load_sample_images().filenames[1], "photo.jpg")
+    run_examples(ROOT / "docs" / "getting-started.md", monkeypatch, "slow")
+    printed = capsys.readouterr().out
+    assert all(words in printed for words in ("Paris", "Das Haus", "young man", "daisy"))
+
+    texts = ["translate English to German: A compiler turns graphs into loops.", "Two cores share"]
+    sounds = [soundfile.read(path, dtype="float32")[0] for path in recordings]
+    for file, source, items, settings in (
+        ("smol.tw", "HuggingFaceTB/SmolLM2-135M-Instruct", texts, {"padding": True, "padding_side": "left"}),
+        ("t5.tw", "google/flan-t5-small", texts, {"padding": True}),
+        ("whisper.tw", "openai/whisper-tiny", sounds, {"sampling_rate": 16000}),
+    ):
+        bundle = tilewright.load(file)
+        model = getattr(transformers, type(bundle).__name__).from_pretrained(source, dtype=torch.float32)
+        for batch in (items[:1], items):
+            inputs = bundle.processor(batch, **settings, return_tensors="pt")
+            got, want = (x.generate(**inputs, do_sample=False, max_new_tokens=24) for x in (bundle, model))
+            assert torch.equal(got, want), source
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from programs import Program
 from torch import nn
 from torch.nn import functional as F
 
@@ -15,10 +14,13 @@ VOCABULARY = 2000
 TEXT = {"vocab_size": VOCABULARY, "hidden_size": 256, "num_hidden_layers": 2, "intermediate_size": 1024}
 
 
-def _program(model: nn.Module, *inputs: torch.Tensor, trains: bool = False) -> Program:
-    program = Program(model.train(trains), inputs)
-    program.trains, program.options = trains, {"freeze": True}
-    return program
+class Architecture(NamedTuple):
+    model: nn.Module
+    inputs: tuple[torch.Tensor, ...]
+
+
+def _with_inputs(model: nn.Module, *inputs: torch.Tensor, trains: bool = False) -> Architecture:
+    return Architecture(model.train(trains), inputs)
 
 
 class _FirstResult(nn.Module):
@@ -30,7 +32,9 @@ class _FirstResult(nn.Module):
         return self.model(**{self.argument: x})[0]
 
 
-def _configured(kind: str, argument: str, x: torch.Tensor, trains: bool = False, **settings: Any) -> Program:
+def _configured(
+    kind: str, argument: str, x: torch.Tensor, trains: bool = False, **settings: Any
+) -> Architecture:
     import transformers
 
     model = transformers.AutoModel.from_config(transformers.AutoConfig.for_model(kind, **settings))
@@ -39,14 +43,14 @@ def _configured(kind: str, argument: str, x: torch.Tensor, trains: bool = False,
             module.momentum = 1
     with torch.no_grad():
         model.train()(**{argument: x})
-    return _program(_FirstResult(model, argument), x, trains=trains)
+    return _with_inputs(_FirstResult(model, argument), x, trains=trains)
 
 
-def _vision(kind: str, side: int, batch: int = 1, **settings: Any) -> Program:
+def _vision(kind: str, side: int, batch: int = 1, **settings: Any) -> Architecture:
     return _configured(kind, "pixel_values", torch.randn(batch, 3, side, side), **settings)
 
 
-def _text(kind: str, batch: int, length: int, **settings: Any) -> Program:
+def _text(kind: str, batch: int, length: int, **settings: Any) -> Architecture:
     return _configured(kind, "input_ids", torch.randint(5, VOCABULARY, (batch, length)), **TEXT | settings)
 
 
@@ -135,27 +139,27 @@ class _Recommender(nn.Module):
         return self.top(torch.cat([x, products], 1))
 
 
-def _graph(attends: bool, trains: bool = False) -> Program:
+def _graph(attends: bool, trains: bool = False) -> Architecture:
     inputs = torch.randn(4000, 64), torch.randint(4000, (2, 32_000))
-    return _program(_GraphNetwork(attends), *inputs, trains=trains)
+    return _with_inputs(_GraphNetwork(attends), *inputs, trains=trains)
 
 
-def _small_convolutions() -> Program:
+def _small_convolutions() -> Architecture:
     stages = zip((3, 32, 32, 64), (32, 32, 64, 128), (1, 1, 1, 2), strict=True)
     layers = [
         (nn.Conv2d(a, b, 3, step, 1, bias=False), nn.BatchNorm2d(b), nn.ReLU()) for a, b, step in stages
     ]
     model = nn.Sequential(*layers[0], *layers[1], nn.MaxPool2d(2), *layers[2], *layers[3], nn.Flatten())
-    return _program(model.append(nn.Linear(8192, 10)), torch.randn(16, 3, 32, 32), trains=True)
+    return _with_inputs(model.append(nn.Linear(8192, 10)), torch.randn(16, 3, 32, 32), trains=True)
 
 
-def _plain_convolutions() -> Program:
+def _plain_convolutions() -> Architecture:
     widths = (3, 64, 64, 128, 128, 256, 256)
     layers = [
         (nn.Conv2d(widths[n], widths[n + 1], 3, padding=1), nn.ReLU(), *[nn.MaxPool2d(2)] * (n % 2))
         for n in range(6)
     ]
-    return _program(nn.Sequential(*(x for layer in layers for x in layer)), torch.randn(1, 3, 96, 96))
+    return _with_inputs(nn.Sequential(*(x for layer in layers for x in layer)), torch.randn(1, 3, 96, 96))
 
 
 _STAGES = {"depths": [1, 1, 1, 1]}
@@ -170,7 +174,7 @@ def is_held_out(number: int) -> bool:
     return number % 3 == 2
 
 
-ARCHITECTURES: dict[str, Callable[[], Program]] = {
+ARCHITECTURES: dict[str, Callable[[], Architecture]] = {
     "ResNet": partial(
         _vision, "resnet", 160, layer_type="basic", hidden_sizes=[64, 128, 256, 512], **_STAGES
     ),
@@ -191,16 +195,16 @@ ARCHITECTURES: dict[str, Callable[[], Program]] = {
     "wav2vec 2.0": lambda: _configured(
         "wav2vec2", "input_values", torch.randn(1, 16_000), conv_dim=[128] * 7, **_SPEECH
     ),
-    "U-Net": lambda: _program(_UNet(), torch.randn(1, 4, 48, 48)),
-    "vocoder": lambda: _program(_Vocoder(), torch.randn(1, 80, 200)),
+    "U-Net": lambda: _with_inputs(_UNet(), torch.randn(1, 4, 48, 48)),
+    "vocoder": lambda: _with_inputs(_Vocoder(), torch.randn(1, 80, 200)),
     "graph convolutions": partial(_graph, attends=False),
     "convolutions, training": _small_convolutions,
-    "recommender": lambda: _program(
+    "recommender": lambda: _with_inputs(
         _Recommender(), torch.randn(512, 13), torch.randint(10_000, (8, 512, 10))
     ),
     "BERT, training": partial(
         _text, "bert", 4, 64, trains=True, num_hidden_layers=1, num_attention_heads=4, **_NO_DROPOUT
     ),
     "graph attention, training": partial(_graph, attends=True, trains=True),
-    "U-Net, training": lambda: _program(_UNet(32), torch.randn(4, 4, 24, 24), trains=True),
+    "U-Net, training": lambda: _with_inputs(_UNet(32), torch.randn(4, 4, 24, 24), trains=True),
 }

@@ -106,6 +106,13 @@ class Program(nn.Module):
         return result, torch.autograd.grad(result, leaves, self._cotangent, materialize_grads=True)
 
 
+def of_architecture(make: Callable[[], tuple[nn.Module, Sequence[torch.Tensor]]]) -> Program:
+    model, inputs = make()
+    program = Program(model, inputs)
+    program.trains, program.options = model.training, {"freeze": True}
+    return program
+
+
 def _require(size: float, least: float, most: float) -> None:
     if not least <= size <= most:
         raise Unsuitable

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from architectures import ARCHITECTURES, is_held_out
 from models import MODELS
-from programs import FAMILIES, Program, generate
+from programs import FAMILIES, Program, generate, of_architecture
 
 from tilewright.capture.aot import AtenGraph, trace
 from tilewright.costmodel.records import CacheState
@@ -53,7 +53,7 @@ def subjects_of(source: str, seed: int) -> list[Subject]:
     makers = {model.__name__: model for model in MODELS}
     makers |= {family.__name__: partial(generate, family, seed) for family in FAMILIES}
     makers["architectures"] = lambda: (
-        x() for n, x in enumerate(ARCHITECTURES.values()) if not is_held_out(n)
+        of_architecture(x) for n, x in enumerate(ARCHITECTURES.values()) if not is_held_out(n)
     )
     rng = random.Random(seed)
     found = {x.kernel: x for program in makers[source]() for x in _subjects(program, source, rng)}

@@ -25,7 +25,7 @@ from unittest import mock
 import programs
 import torch
 from architectures import ARCHITECTURES, is_held_out
-from programs import Program, generate
+from programs import Program, generate, of_architecture
 
 from tilewright.backend import backend
 from tilewright.bench.race import time_in_turns
@@ -64,7 +64,8 @@ def generated() -> dict[str, Callable[[], Program]]:
 
 
 def cases(suite: str, part: str) -> Iterator[tuple[str, Callable[[], Program]]]:
-    for number, case in enumerate((ARCHITECTURES if suite == "architectures" else generated()).items()):
+    architectures = {name: partial(of_architecture, make) for name, make in ARCHITECTURES.items()}
+    for number, case in enumerate((architectures if suite == "architectures" else generated()).items()):
         if part in ("all", "held-out" if is_held_out(number) else "tuning"):
             yield case
 

@@ -296,7 +296,7 @@ class _Checker:
                 is_real = mask.cpu().bool() if is_causal else torch.ones(logits.shape[:2], dtype=torch.bool)  # type: ignore[union-attr]
                 last = result.get("last", logits)[:, -1].cpu()[is_real[:, -1]]
                 # One row alone would be noisier than the whole, where activations are rounded.
-                return {"logits": torch.cat([logits[is_real], last])}
+                return {"logits": logits[is_real], "logits_to_keep=1": torch.cat([logits[is_real], last])}
             given = zip(traced.signature.inputs, traced.signature.leaves(args, kwargs), strict=True)
             written = {f"the input {x.name}": leaf for x, leaf in given if x.is_written}
             left = {"the result": result, **written}

@@ -1,4 +1,3 @@
-import dataclasses
 import math
 import random
 import re
@@ -7,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from format_harness import Layers, int8_rounded, rounded, with_rounded_weights
-from support import Compiled, relative_error
+from support import Compiled, relative_error, with_byte_dots
 from torch import nn
 
 import tilewright
@@ -15,7 +14,7 @@ from tilewright.driver import planning
 from tilewright.ir.parser import parse
 from tilewright.ir.printer import to_text
 from tilewright.ir.verifier import verify
-from tilewright.jit.target import CpuTarget, host
+from tilewright.jit.target import host
 from tilewright.passes.debug import overrides
 from tilewright.passes.lower import space_of
 
@@ -43,13 +42,6 @@ def check(model, x, **options):
     for got, layer, format in zip(compiled(x), model.layers, model.formats.values(), strict=True):
         assert relative_error(got, int8_rounded(x) @ rounded(layer.weight, format).double().T) < 2e-6, format
     return compiled
-
-
-def with_byte_dots(monkeypatch, byte_dots):
-    machine = CpuTarget.machine
-    monkeypatch.setattr(
-        CpuTarget, "machine", lambda *args: dataclasses.replace(machine(*args), byte_dots=byte_dots)
-    )
 
 
 def count_integer_dots(compiled):
@@ -85,6 +77,7 @@ def test_whole_bytes_with_no_groups_take_fewer_bits_or_longer_groups(
     monkeypatch, byte_dots, activation, depth, group, largest
 ):
     with_byte_dots(monkeypatch, byte_dots)
+    monkeypatch.setattr("tilewright.quant.outliers.MOST_ERROR", 1)  # rows of ones nearly cancel some inputs
     layers, x = Layers(["int8sym", "int8"], depth, 20), torch.randn(9, depth)
     # The largest codes on both sides, with each sign.
     x[0], x[1] = 3, -3
