@@ -32,6 +32,8 @@ MAX_MEMBERS = 160
 THIN = 256
 # Work that is too small to be worth sharing between threads.
 SMALL = 1 << 15
+# A gather that takes so many times fewer results than a contraction has gains by computing them one by one.
+SPARSE = 16
 
 
 @dataclass(frozen=True)
@@ -82,7 +84,10 @@ class Policy:
     def choose_feed(self, contraction: Contraction) -> Expr | None:
         """The operand to compute tile by tile. One block must span its reuse, so that nothing is repeated."""
         candidates = []
-        for operand, reuse in contraction.sides:
+        others = (contraction.right, contraction.left)
+        for (operand, reuse), other in zip(contraction.sides, others, strict=True):
+            if reuse and self._is_prepacked(other):
+                continue
             # Rounded activations are a quarter of the size of their source, so their producer stores them.
             if any(x.dtype in (DType.i8, DType.u8) and x.tensor in self.profiles for x in loads_in(operand)):
                 continue
@@ -109,6 +114,11 @@ class Policy:
             if most_trips(axes) > longest or not (enough_rows or small):
                 return False
         return True
+
+    def _is_prepacked(self, operand: Expr) -> bool:
+        """Whether a CPU reads it from panels. That saves more than a chain does, whose blocks have few rows."""
+        sources = {x.tensor for x in loads_in(operand)}
+        return self.machine.kind.has_scratch and bool(sources) and sources <= self.static
 
     def _is_folded(self, region: Region, tensor: Tensor) -> bool:
         return tensor in self.static and region.root.tensor not in self.static
@@ -169,11 +179,14 @@ class Policy:
 
 def _entangles(definition: Definition, load: Load) -> bool:
     """Whether a load ties a contraction's rows to its columns by a division, or to its batch by a gather."""
+    is_mostly_read = SPARSE * trip_count(load.free) > hint(definition.tensor.numel)
     at = dict(zip(definition.indices, load.indices, strict=True))
     for found in filter(None, map(contraction_of, reductions_in(definition.value))):
         sides = (found.rows, found.columns, found.batch)
         rows, columns, batch = (free_axes(*(at.get(axis) for axis in side)) for side in sides)
         if rows & columns and contains(Div | Mod, *load.indices):
+            return True
+        if rows & columns and is_mostly_read and contains(Indirect, *load.indices):
             return True
         if rows & batch and contains(Indirect, *load.indices):
             return True
