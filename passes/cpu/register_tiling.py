@@ -65,14 +65,18 @@ class _Nester:
 
     def block(self, body: tuple[Statement, ...]) -> tuple[Statement, ...]:
         nested: list[Statement] = []
-        for statement in body:
+        epilogue = None
+        for statement, following in itertools.pairwise([*body, None]):
+            if statement is epilogue:
+                continue
             if isinstance(statement, For | If):
                 around = self.counters
                 self.counters += (statement.axis,) if isinstance(statement, For) else ()
                 nested.append(dataclasses.replace(statement, body=self.block(statement.body)))
                 self.counters = around
             elif isinstance(statement, Assign) and isinstance(statement.value, Fold | Dot):
-                nested += self._reduction(statement, statement.value)
+                epilogue = following if self.scratch.is_epilogue(following, statement) else None
+                nested += self._reduction(statement, statement.value, epilogue)
             elif isinstance(statement, Assign | Store):
                 nested += self._pointwise(statement)
         return tuple(nested)
@@ -132,7 +136,7 @@ class _Nester:
         vectors = 2 if static and arithmetic(*values) < 64 else 1
         return self._loops(self._plan(statement, lanes, vectors), {}, body)
 
-    def _reduction(self, statement: Assign, reduction: Fold | Dot) -> list[Statement]:
+    def _reduction(self, statement: Assign, reduction: Fold | Dot, epilogue: Store | None) -> list[Statement]:
         var = statement.var
         if isinstance(reduction, Dot):
             outer, inner = self._dot_plan(statement, reduction)
@@ -192,7 +196,11 @@ class _Nester:
                 body += self._loops(plan, placed, accumulate(partial), unroll)
                 body.append(Assign(total, Fold(op, folded, partial, total)))
             result = total * self._at(placed)(grouped.result_scale) if grouped else total
-            return [*body, self._set(var, result if start is nothing else apply(op, start, result), placed)]
+            result = result if start is nothing else apply(op, start, result)
+            if epilogue is None:
+                return [*body, self._set(var, result, placed)]
+            at, finished = self._at(placed), rewriter(replace={var: result})
+            return [*body, Store(_lanes(placed), tuple(x.map(finished).map(at) for x in epilogue.writes))]
 
         if (panel := self.scratch.panels.get(var)) is None:
             return self._loops(outer, {}, tile)

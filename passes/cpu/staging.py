@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from typing import Any
+from typing import Any, TypeGuard
 
 from tilewright.ir.dtypes import DType
 from tilewright.ir.expr import TRUE, Const, Expr, Load, dense_tensor
@@ -40,6 +40,8 @@ from tilewright.passes.target.machine import Machine
 
 # The blocks around a statement: each one's loop axis, and its statements so far.
 Levels = list[tuple[Axis | None, list[Statement]]]
+
+LIGHT_EPILOGUE = 8  # operations. Each register tile has a copy, and more would spill its sums.
 
 
 class Scratch:
@@ -86,6 +88,22 @@ class Scratch:
     def is_serial(self, reduction: Fold | Dot) -> bool:
         is_sum = isinstance(reduction, Dot) or reduction.op == "add"
         return bool(self.schedule.get("ordered")) and is_sum and reduction.dtype.is_float
+
+    def is_epilogue(self, store: Statement | None, producer: Assign) -> TypeGuard[Store]:
+        """Whether a dot's register tiles go through a store directly, so that its misses overlap the next tile's work."""
+        var, lane = producer.var, self.vector_lane(producer)
+        if not (isinstance(store, Store) and isinstance(producer.value, Dot) and lane in var.lanes):
+            return False
+        values = [write.value for write in store.writes]
+        read = {x.tensor for x in loads_in(producer.value, *values)}
+        return (
+            self._last_use.get(var) is store
+            and ({*store.lanes}, self.width(store)) == ({*var.lanes}, self.width(producer))
+            and all(stride_of(x, lane) in (0, 1) for x in self.offsets(store))
+            # An overhanging tile repeats a row, which must not be updated twice.
+            and not any(write.combine or write.tensor in read for write in store.writes)
+            and arithmetic(*values) <= LIGHT_EPILOGUE
+        )
 
     def vector_lane(self, statement: Assign | Store) -> Lane | None:
         folded: tuple[Lane, ...] = ()
