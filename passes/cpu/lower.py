@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 from tilewright.ir.program import Kernel
 from tilewright.ir.tile import TileProgram
 from tilewright.passes.cpu.register_tiling import nest
@@ -19,14 +21,15 @@ def tile_for_cpu(
 ) -> tuple[tuple[TileProgram, ...], tuple[Kernel, ...]]:
     """The programs to run one after another, and what each computes."""
     kernels: tuple[Kernel, ...] = (kernel,)
+    tiled = partial(tile, parallel_scatter=False, probes_masks=True)
     if schedule.get("split", 1) == 1:
-        programs = [tile(kernel, schedule, parallel_scatter=False)]
+        programs = [tiled(kernel, schedule)]
     else:
         parts, merge, part = split_reductions(kernel, schedule["split"])
         kernels = (parts, merge)
         programs = [
-            tile(parts, {**schedule, block_key(part): 1}, parallel_scatter=False, part=part),
-            tile(merge, {**schedule, block_key(part): schedule["split"]}, parallel_scatter=False),
+            tiled(parts, {**schedule, block_key(part): 1}, part=part),
+            tiled(merge, {**schedule, block_key(part): schedule["split"]}),
         ]
     programs[0] = arrange_grid(programs[0], kernel, schedule)
     dump("tile", *programs)

@@ -90,7 +90,7 @@ class Scratch:
         return bool(self.schedule.get("ordered")) and is_sum and reduction.dtype.is_float
 
     def is_epilogue(self, store: Statement | None, producer: Assign) -> TypeGuard[Store]:
-        """Whether a dot's register tiles go through a store directly, so that its misses overlap the next tile's work."""
+        """Whether a dot's register tiles go straight to a store, whose misses then overlap the next tile's work."""
         var, lane = producer.var, self.vector_lane(producer)
         if not (isinstance(store, Store) and isinstance(producer.value, Dot) and lane in var.lanes):
             return False

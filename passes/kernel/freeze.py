@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from tilewright.ir.dtypes import DType
 from tilewright.ir.expr import (
     TRUE,
     Apply,
@@ -45,6 +46,9 @@ from tilewright.passes.analysis.work import loads_in, size_in_bytes, trip_count
 from tilewright.passes.graph.inline import inline
 from tilewright.passes.kernel.axes import split_axes
 from tilewright.passes.target.machine import Machine
+
+# A gather by a table of positions, as of a bias for each head, costs more to repeat than its result does to keep.
+GATHERED_GROWTH = 16
 
 
 def static_tensors(program: Program, frozen: frozenset[Tensor]) -> frozenset[Tensor]:
@@ -156,6 +160,8 @@ class Freezer:
             return False
         sources = {x.tensor for x in loads_in(value)}
         growth = 2 if all(source.dtype.is_float for source in sources) else 1
+        if isinstance(value, Load) and any(source.dtype is DType.i64 for source in sources):
+            growth = GATHERED_GROWTH
         size = trip_count(value.free) * _narrowed(value).dtype.size
         return size <= growth * sum(map(size_in_bytes, sources))
 

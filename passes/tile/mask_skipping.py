@@ -23,7 +23,7 @@ class TileTest:
     """Builds conditions on a whole tile. They may be true in vain, but are never false in error."""
 
     lower: Callable[[Expr], Expr]  # from the kernel's axes to the tile's lanes
-    maximum: Callable[[Expr], Expr]  # of a tile, over all its lanes
+    maximum: Callable[[Expr, float], Expr]  # over a tile's lanes, or any of its values that exceeds a floor
 
     def may_exceed(self, key: Expr, floor: float) -> Expr:
         """A condition that holds if any value in the tile may exceed a floor. It takes scores to be finite.
@@ -49,7 +49,7 @@ class TileTest:
             case Apply("mul" | "div" as op, (value, Const(scale))) if 0 < scale < math.inf:
                 return self.may_exceed(value, floor / scale if op == "mul" else floor * scale)
             case _ if loads_in(key) and not reductions_in(key):
-                return ~(self.maximum(self.lower(key)) <= floor)
+                return ~(self.maximum(self.lower(key), floor) <= floor)
         return TRUE
 
     def _may_hold(self, condition: Expr) -> Expr:
@@ -67,4 +67,4 @@ class TileTest:
                         lane: lane.extent - 1 if nonnegative(s or 0) else 0 for lane, s in strides.items()
                     }
                     return at_least(substitute(index, corner), 0)
-        return self.maximum(condition)
+        return self.maximum(condition, False)

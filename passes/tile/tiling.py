@@ -7,8 +7,10 @@ shared by all its users whenever one block spans the axes that they run over.
 from __future__ import annotations
 
 import math
+import operator
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
+from functools import reduce
 from typing import Any
 
 from tilewright.ir.dtypes import DType
@@ -23,6 +25,7 @@ from tilewright.ir.expr import (
     Scan,
     Tensor,
     apply,
+    at_least,
     const,
     dense_tensor,
     load,
@@ -57,6 +60,7 @@ from tilewright.ir.tile import (
     Write,
     lane_spanning,
     lanes_of,
+    variables_in,
 )
 from tilewright.passes.analysis.contraction import contract, contraction_of, factors
 from tilewright.passes.analysis.loop_nest import Group, loop_nest_of, sibling_groups
@@ -104,9 +108,13 @@ def tile(
     parallel_scatter: bool,
     parallel_scan: bool = False,
     part: Axis | None = None,
+    probes_masks: bool = False,
 ) -> TileProgram:
-    """The kernel as a tile program. Each position of the axis `part` does a share of the outermost reductions."""
-    return _Tiler(kernel, schedule, parallel_scatter, parallel_scan, part).program()
+    """The kernel as a tile program. Each position of the axis `part` does a share of the outermost reductions.
+
+    With `probes_masks`, a tile's mask is read whole only if its first element is masked.
+    """
+    return _Tiler(kernel, schedule, parallel_scatter, parallel_scan, part, probes_masks).program()
 
 
 def block_counter(axis: Axis, block: Idx) -> Axis:
@@ -123,8 +131,10 @@ class _Tiler:
         parallel_scatter: bool,
         parallel_scan: bool,
         part: Axis | None,
+        probes_masks: bool,
     ) -> None:
         self.kernel, self.schedule, self.part, self.parallel_scan = kernel, schedule, part, parallel_scan
+        self.probes_masks = probes_masks
         self.scratch: list[Tensor] = []
         self.loop_nest = loop_nest_of(kernel)
         self.atomic = parallel_scatter and bool(self.loop_nest.write_conflicts)
@@ -300,13 +310,13 @@ class _Tiler:
         if len(leaders) != 1 or any(m not in leaders and m.kind != "expsum" for m in group):
             return TRUE
         leader = group[0]
-        maxima: dict[Expr, Expr] = {}
+        maxima: dict[Expr, tuple[Expr, float]] = {}
 
-        def maximum(value: Expr) -> Expr:
-            if value not in maxima and (lanes := lanes_of(value)):
-                folded = Fold("max", lanes, value, _identity("max", value.dtype))
-                maxima[value] = self._assign("any", folded, (), scope)
-            return maxima.get(value, value)
+        def maximum(value: Expr, floor: float = math.inf) -> Expr:
+            if value not in maxima or maxima[value][1] < floor:
+                floor = floor if self.probes_masks else math.inf
+                maxima[value] = self._maximum(value, floor, scope), floor
+            return maxima[value][0]
 
         test = TileTest(lambda value: self._lower(value, scope), maximum)
         unmasked, finite = (test.may_exceed(leader.args[0], floor) for floor in (MASKED, -math.inf))
@@ -318,6 +328,21 @@ class _Tiler:
             mask = substitute(leader.args[0], {r: const(0, r.dtype) for r in reductions_in(leader.args[0])})
             highest = self._lower(Reduce("max", leader.axes, (mask,)), home)
         return unmasked | (finite & maximum(highest <= UNMASKED))
+
+    def _maximum(self, value: Expr, floor: float, scope: _Scope) -> Expr:
+        """The largest value in a tile, or the first if that exceeds `floor`."""
+        if not (lanes := lanes_of(value)):
+            return value
+        lowest = _identity("max", value.dtype)
+        if floor == math.inf or any(var.lanes for var in variables_in(value)):
+            return self._assign("any", Fold("max", lanes, value, lowest), (), scope)
+        found = self._assign("any", lowest, (), scope)
+        probe = Assign(found, substitute(value, dict.fromkeys(lanes, 0)))
+        is_filled = reduce(operator.and_, (at_least(lane.extent, 1) for lane in lanes))
+        is_low = ~found if value.dtype is DType.bool else found <= floor
+        scope.body.append(probe if is_filled is TRUE else If(is_filled, (probe,)))
+        scope.body.append(If(is_low, (Assign(found, Fold("max", lanes, value, lowest)),)))
+        return found
 
     def _step(self, group: Group, state: dict[Reduce, Expr], scope: _Scope) -> None:
         """Take one tile into each reduction's state, which is a variable in a loop and a constant without one."""

@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 from support import Compiled, check
 
+from tilewright.ir.expr import Indirect
 from tilewright.ir.tile import If, statements
 from tilewright.passes.debug import overrides
 
@@ -192,3 +193,41 @@ def test_cross_entropy_never_stores_the_logits(target):
     x, weight, labels = torch.randn(192, 48), torch.randn(3000, 48) / 7, torch.randint(3000, (192,))
     compiled = check(lambda x, w, y: F.cross_entropy(F.linear(x, w), y), x, weight, labels, target=target)
     assert compiled.largest_written < 3000
+
+
+@pytest.mark.parametrize("name", ["sdpa", "boolean mask", "lowest mask"])
+def test_a_tile_counts_if_only_its_last_element_is_seen(name):
+    q, k, v, mask = operands(length=256, size=16)
+    mask[:, 64:] = False
+    mask[-1, -1], k[:, :, -1] = True, 3 * q[:, :, -1]
+    with overrides(disabled=["decide"], schedule={"block_k1": 64}):
+        check(SPELLINGS[name], q, k, v, mask)
+
+
+def test_scores_that_are_gathered_come_from_a_stored_product():
+    def gathering(q, k, places):
+        return (q @ k.mT).gather(-1, places).tanh()
+
+    q, k, *_ = operands()
+    with overrides(disabled=["decide"]):
+        launches = [
+            len(check(gathering, q / 6, k, torch.randint(LENGTH, (1, 2, LENGTH, count))).launches)
+            for count in (LENGTH // 2, 1)
+        ]
+    assert launches == [2, 1]
+
+
+def test_a_frozen_bias_is_gathered_once():
+    class Windows(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.table = torch.nn.Parameter(torch.randn(30, 4))
+            self.places = torch.nn.Buffer(torch.randint(30, (49, 49)))
+
+        def forward(self, x):
+            return F.scaled_dot_product_attention(x, x, x, self.table[self.places].permute(2, 0, 1))
+
+    model, x = Windows(), torch.randn(3, 4, 49, 16)
+    compiled = Compiled(model, freeze=True)
+    torch.testing.assert_close(compiled(x), model(x))
+    assert not any(isinstance(node, Indirect) for part in compiled.parts for node in part.kernel.nodes)
