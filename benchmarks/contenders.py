@@ -130,6 +130,11 @@ def bundle_file(entry: Entry, **options: str) -> Path:
     return path
 
 
+def bundle(entry: Entry, **options: str) -> Callable[..., Any]:
+    _require(not entry.workload.trains, "inference only")
+    return open_bundle(bundle_file(entry, **options))
+
+
 def _quantised_by_nncf(entry: Entry, model: Any) -> Any:
     _require_packages("nncf")
     import nncf
@@ -149,11 +154,12 @@ PEERS: dict[str, Callable[[Entry], Callable[..., Any]]] = {
 OURS: dict[str, Callable[[Entry], Callable[..., Any]]] = {
     "tilewright": tilewright,
     "tilewright freeze": partial(tilewright, freeze=True),
+    "tilewright bundle": bundle,
     "tilewright search": partial(tilewright, freeze=True, tune="search"),
 }
 INT8_RECIPE = {"weights": "int8sym", "activations": "int8"}
 INT8: dict[str, Callable[[Entry], Callable[..., Any]]] = {
     "tilewright int8": partial(tilewright, **INT8_RECIPE),
-    "tilewright calibrated": lambda entry: open_bundle(bundle_file(entry, **INT8_RECIPE)),
+    "tilewright calibrated": partial(bundle, **INT8_RECIPE),
 }
 CONTENDERS = PEERS | OURS | INT8

@@ -8,7 +8,7 @@ from typing import Any
 
 Row = dict[str, Any]
 
-SEARCH, FREEZE = "tilewright search", "tilewright freeze"
+FREEZE, BUNDLE, SEARCH = "tilewright freeze", "tilewright bundle", "tilewright search"
 FASTEST = "fastest peer"
 CONTENDERS = (
     "eager",
@@ -18,16 +18,18 @@ CONTENDERS = (
     "OpenVINO",
     "tilewright",
     FREEZE,
+    BUNDLE,
     SEARCH,
 )
 # Ours, and the contender that it is set against.
 COMPARISONS = {
     "freeze against fastest peer": (FREEZE, FASTEST),
+    "bundle against fastest peer": (BUNDLE, FASTEST),
     "search against fastest peer": (SEARCH, FASTEST),
     "no options against Inductor": ("tilewright", "Inductor"),
     "no options against eager": ("tilewright", "eager"),
 }
-PLOTTED = {"freeze against fastest peer": "#9ecae1", "search against fastest peer": "#08519c"}
+PLOTTED = {"freeze against fastest peer": "#9ecae1", "bundle against fastest peer": "#08519c"}
 
 
 def _contenders(rows: list[Row]) -> list[str]:

@@ -33,7 +33,7 @@ def prefetches(
     share = span
     if sharing:
         following[streamed] += here[sharing] * span // size_of(sharing)
-        share = -(-placed[sharing].span * span // size_of(sharing))
+        share = min(-(-placed[sharing].span * span // size_of(sharing)), span)
     found, now = [], here | dict.fromkeys(steps, 0)
     for x in loads:
         (index,), line = x.indices, CACHE_LINE // x.dtype.size

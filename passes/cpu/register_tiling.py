@@ -6,13 +6,14 @@ and the others are unrolled. Only a vector lane is ever partly valid.
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import itertools
 from collections.abc import Callable
 from typing import Any
 
 from tilewright.ir.dtypes import DType
-from tilewright.ir.expr import Apply, Expr, apply, const
+from tilewright.ir.expr import Apply, Expr, apply, at_least, const
 from tilewright.ir.index import Axis
 from tilewright.ir.node import free_axes, rewriter, walk
 from tilewright.ir.ops import identity
@@ -61,6 +62,7 @@ class _Nester:
     def __init__(self, scratch: Scratch, grid: tuple[Axis, ...]) -> None:
         self.scratch, self.schedule = scratch, scratch.schedule
         self.cut = Peeler()
+        self.lone_row: Lane | None = None  # a lane that has one position, though its block has more
         self.counters = grid  # of the tasks and loops around the current statement
 
     def block(self, body: tuple[Statement, ...]) -> tuple[Statement, ...]:
@@ -76,7 +78,7 @@ class _Nester:
                 self.counters = around
             elif isinstance(statement, Assign) and isinstance(statement.value, Fold | Dot):
                 epilogue = following if self.scratch.is_epilogue(following, statement) else None
-                nested += self._reduction(statement, statement.value, epilogue)
+                nested += self._by_rows(statement, statement.value, epilogue)
             elif isinstance(statement, Assign | Store):
                 nested += self._pointwise(statement)
         return tuple(nested)
@@ -135,6 +137,27 @@ class _Nester:
         static = all(isinstance(lane.extent, int) for lane in lanes)
         vectors = 2 if static and arithmetic(*values) < 64 else 1
         return self._loops(self._plan(statement, lanes, vectors), {}, body)
+
+    def _by_rows(self, statement: Assign, reduction: Fold | Dot, epilogue: Store | None) -> list[Statement]:
+        """A reduction. A dot that is expected to have one row also gets the tiles that it would have with only one."""
+        general = self._reduction(statement, reduction, epilogue)
+        if not isinstance(reduction, Dot) or statement.var in self.scratch.panels:
+            return general
+        heights, _ = self._register_tile(statement.var, reduction, self.scratch.vector_lane(statement))
+        row = next((x for x in heights if size_of(x) == 1 < x.width), None)
+        if row is None:
+            return general
+        alone, has_more = copy.copy(self), at_least(row.extent, 2)
+        # Several panels at once keep the CPU's own prefetcher busy, unless decoding sets the pace.
+        alone.schedule = {
+            **self.schedule,
+            "prefetch": self.schedule["prefetch"] * (statement.var in self.scratch.grouped),
+        }
+        alone.lone_row = row
+        return [
+            If(~has_more, tuple(alone._reduction(statement, reduction, epilogue))),
+            If(has_more, tuple(general)),
+        ]
 
     def _reduction(self, statement: Assign, reduction: Fold | Dot, epilogue: Store | None) -> list[Statement]:
         var = statement.var
@@ -237,7 +260,7 @@ class _Nester:
         """How far to unroll the lanes along which an operand is reused, and how many vectors each position has."""
         sides = [[lane for lane in var.lanes if lane not in x.free] for x in (dot.left, dot.right)]
         reused = [max(side, key=size_of) for side in sides if side and vector not in side]
-        reused.sort(key=size_of)
+        reused = sorted((lane for lane in reused if lane is not self.lone_row), key=size_of)
         heights = reused[-1].width if reused else 1, size_of(reused[0]) if len(reused) > 1 else 1
         grouped = self.scratch.grouped.get(var)
         kinds = vector in dot.lanes, grouped is not None, bool(grouped and grouped.largest)
