@@ -15,6 +15,7 @@ import torch
 from contenders import INT8, OURS, PEERS, Entry, bundle_file, onnx_file, openvino_file
 from harness import Row, as_rows, checked_error
 from lanes import Lane
+from standings import SEARCH
 from torch.utils._pytree import tree_map
 from workloads import Workload, int8_workloads, workloads
 
@@ -23,6 +24,7 @@ from tilewright.bench.race import sample_in_turns
 
 PAUSE_SECONDS = 0.06  # ONNX Runtime's threads spin for longer than OpenMP's
 ENOUGH_SECONDS = 12
+AT_ONCE = 2  # contenders that compile
 IN_MEMORY = "MiniLM 1x32,MiniLM 8x128,distilgpt2,SmolLM2 1x128,ViT-B 1,ResNet-50 1,ResNet-50 8"
 
 
@@ -74,7 +76,8 @@ def _race(workload: Workload, names: list[str], settings: Namespace) -> Row:
     found: dict[str, Row] = {}
     with contextlib.ExitStack() as stack:
         for name in names:
-            if len(starting := [other for other in lanes if other not in found]) == settings.jobs:
+            # A search measures, so it starts last and alone.
+            while len(starting := [x for x in lanes if x not in found]) >= (1 if name == SEARCH else AT_ONCE):
                 found[starting[0]] = lanes[starting[0]].ready()
             print(f"{workload.name}: starting {name}", file=sys.stderr)
             lanes[name] = stack.enter_context(contextlib.closing(Lane(workload, name, settings)))

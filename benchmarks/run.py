@@ -93,12 +93,6 @@ def main() -> int:
     parser.add_argument(
         "--work", type=Path, default=Path("build/bench"), help="keeps what contenders compile"
     )
-    parser.add_argument(
-        "--jobs",
-        type=int,
-        default=1,
-        help="contenders that load at once; over 1 only when --work has their tuning",
-    )
     parser.add_argument("--inductor", action="store_true", help="add Inductor as a peer in attention")
     parser.add_argument("--threads", type=int, default=torch.get_num_threads())
     parser.add_argument("--json", type=Path, default=Path("build/benchmarks.json"))

@@ -31,8 +31,8 @@ RANKING: dict[str, Any] = {
     "outlier": 0.04,
 }
 LEVEL: dict[str, Any] = {
-    "trees": 500,
-    "eta": 0.06,
+    "trees": 800,
+    "eta": 0.07,
     "colsample_bytree": 0.3,
     "subsample": 0.7,
     "outlier": 0.1,

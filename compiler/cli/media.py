@@ -22,11 +22,12 @@ MOST_SECONDS = 3600
 
 def read_lines(items: Sequence[str]) -> list[str]:
     """The lines that are not blank. An item is a file if there is one of its name, and else text."""
+    from tilewright.ir.source import decode
     from tilewright.support.text import read_text
 
     def text_of(item: str) -> str:
         if item == "-":
-            return sys.stdin.read()
+            return decode(sys.stdin.buffer.read(), "utf-8")
         is_file = os.path.isfile(item) or (item.lower().endswith(".txt") and " " not in item)
         return read_text(Path(item)) if is_file else item
 
