@@ -10,6 +10,7 @@ import lzma
 import math
 import os
 import tempfile
+import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -121,7 +122,7 @@ def read_records(path: Path) -> Iterator[Record]:
         except json.JSONDecodeError as error:
             cause = f"not valid JSON ({error.msg}); each line must hold one record"
             raise RecordError(f"{path}, line {number}: {cause}") from None
-        except (ValueError, EOFError, lzma.LZMAError, gzip.BadGzipFile) as error:
+        except (ValueError, EOFError, lzma.LZMAError, gzip.BadGzipFile, zlib.error) as error:
             raise RecordError(f"{path}, line {max(number, 1)}: {error}") from None
 
 

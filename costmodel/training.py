@@ -89,7 +89,7 @@ def examples_of(records: Iterable[Record], importance: float = 1) -> list[Exampl
     for group in grouped(x for x in records if not x.machine.is_gpu and math.isfinite(x.seconds)):
         analysis = KernelSummary(kernel_of(group[0].kernel), group[0].machine, group[0].cache)
         space = analysis.space
-        if usable := [record for record in group if space.is_legal(record.schedule)]:
+        if space.choices and (usable := [record for record in group if space.is_legal(record.schedule)]):
             choices = columns_of(space, [space.default, *(x.schedule for x in usable)])
             seconds = np.array([record.seconds for record in usable])
             # It matters more to tell the good from the best than the bad from the worst.

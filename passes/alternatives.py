@@ -1,4 +1,4 @@
-"""The points at which a pass may go several ways, with equal results.
+"""The points at which a pass may go several ways, with results that differ only in how they are rounded.
 
 A pass names the legal ways and proposes one. A decision overrules the proposal. Kinds and ways are stored, by name and
 by position, so a new way goes last.

@@ -24,6 +24,7 @@ from tilewright.passes.backends import backend_of
 from tilewright.passes.kernel.canonicalise import KernelCall, Operand
 from tilewright.passes.kernel.graph import KernelGraph
 from tilewright.passes.quant.activations import (
+    byte_table_on,
     channel_axis,
     has_coarse_scales,
     integer_element,
@@ -31,7 +32,7 @@ from tilewright.passes.quant.activations import (
     rounding_for,
 )
 from tilewright.passes.quant.decode import decode
-from tilewright.passes.quant.formats import Format, byte_table
+from tilewright.passes.quant.formats import Format
 from tilewright.passes.quant.match import has_int8_codes
 from tilewright.passes.quant.packing import ROTATED_BLOCK, BitLayout, DimRoles, Packing
 from tilewright.passes.quant.weights import expose_weights, product_in
@@ -48,7 +49,7 @@ class QuantSpec:
     activations: str | None = None
     rotate: bool = False
     frees_source: bool = False
-    is_sensitive: bool = False  # int8 activations must keep 8 bits and short groups
+    is_sensitive: bool = False  # int8 activations must keep 8 bits and short groups, unless they are balanced
     balance: bool = False  # calibration can move the outliers of activations into the weight
 
 
@@ -68,9 +69,9 @@ def weights_as_matrices(
     for step in exposed.definitions:
         for weight in storages.keys() & step.reads:
             users[weight].append(step)
-    packings = {weight: _packing(weight, storages[weight], users[weight], machine) for weight in storages}
+    packings = {weight: _packing(weight, storages, users[weight], machine) for weight in storages}
     matrices = {w: dense_tensor(f"{w.name}.matrices", w.dtype, x.layout.shape) for w, x in packings.items()}
-    unsigned, rounded, balances = nonnegative_tensors(exposed), set[Tensor](), dict[Expr, Tensor]()
+    unsigned, rounded, balances = nonnegative_tensors(exposed), set[Tensor](), dict[Expr, Packing]()
 
     def as_matrices(node: Load) -> Expr:
         roles, shape = packings[node.tensor].arrangement, node.tensor.shape
@@ -94,16 +95,20 @@ def weights_as_matrices(
         is_sensitive = storages[packing.source].is_sensitive
         rounding = rounding_for(packing, machine, is_nonnegative(product.other, unsigned), is_sensitive)
         if layout.balanced:
-            # A balance depends on the operand alone, so layers that share one round it once.
+            # Layers with one operand take one balance, so that it is rounded once.
             axes = {x: Axis(f"i{n}", x.extent) for n, x in enumerate(by_name(product.other.free))}
-            balance = balances.setdefault(substitute(product.other, axes), packing.parts["balance"])
-            product = dataclasses.replace(product, other=product.other * load(balance, [depth]))
+            first = balances.setdefault(substitute(product.other, axes), packing)
+            packings[packing.source] = dataclasses.replace(packing, balance_of=first.name)
+            product = dataclasses.replace(
+                product, other=product.other * load(first.parts["balance"], [depth])
+            )
         return round_operand(step, product, depth, rounding)
 
     program = exposed.rewritten(
         lambda step: [x.map_loads(packings, as_matrices) for x in with_activations(step)]
     )
-    program = dataclasses.replace(program, inputs=(*program.inputs, *matrices.values(), *balances.values()))
+    added = (*matrices.values(), *(x.parts["balance"] for x in balances.values()))
+    program = dataclasses.replace(program, inputs=(*program.inputs, *added))
     packings |= {w: dataclasses.replace(x, activations=None) for w, x in packings.items() if w not in rounded}
     return program, {matrices[weight].name: packing for weight, packing in packings.items()}
 
@@ -120,7 +125,10 @@ def decode_weights(graph: KernelGraph, packings: Mapping[str, Packing], machine:
     )
 
 
-def _packing(weight: Tensor, storage: QuantSpec, users: list[Definition], machine: Machine) -> Packing:
+def _packing(
+    weight: Tensor, storages: Mapping[Tensor, QuantSpec], users: list[Definition], machine: Machine
+) -> Packing:
+    storage = storages[weight]
     format, arrangement = storage.format, storage.arrangement
     products = [product_in(user, [weight]) for user in users]
 
@@ -141,6 +149,10 @@ def _packing(weight: Tensor, storage: QuantSpec, users: list[Definition], machin
         activations = None
     shape = arrangement.shape_of(weight.shape)
     is_linear = activations is not None and not is_filter and all(have_channels(arrangement))
+    # Of two weights that meet, one is an operand like any other, and must be stored as it is.
+    is_linear &= not any(
+        x.tensor in storages for product in products if product for x in loads_in(product.other)
+    )
     rotated = storage.rotate and is_linear and shape[2] % ROTATED_BLOCK == 0
     layout = backend_of(machine).weight_layout(format, shape, machine, rotated)
     if storage.balance and is_linear and not rotated and activations == "int8" and len(users) == 1:
@@ -177,7 +189,7 @@ def _decoded_kernel(
             start, layout = places[node.tensor]
             position, guard = (substitute(x, replacements) for x in (node.offset, node.guard))
             at = unflatten(position + start, layout.shape)
-            table = byte_table(layout.format.element) if kind.shuffles_bytes else None
+            table = byte_table_on(layout.format, kind)
             table = table if table and (table.is_exact or node in on_integers) else None
             value = decode(layout, layout.tensors(node.tensor.name), at, guard, table)
             replacements[node] = cast(value, node.dtype)

@@ -15,7 +15,6 @@ from tilewright.autotune.db.schema import Entry, Platform, Run, Study, digest
 from tilewright.autotune.trial import State, Trial
 
 VERSION = 1
-# The first eight are those of a record that the cost model learns from.
 COLUMNS: dict[str, type] = {
     **{"version": int, "source": str, "hardware": str, "schedule": dict, "seconds": float},
     **{"kernel": str, "machine": dict, "cache": dict},

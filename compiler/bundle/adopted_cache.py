@@ -76,3 +76,6 @@ class _CrossLayer(_Layer):
 
     def tensor(self, place: int) -> torch.Tensor:
         return self.cache.cross[place]
+
+    def get_seq_length(self) -> int:
+        return self.cache.source_length if self.cache.cross else 0

@@ -53,9 +53,9 @@ def _inputs(kwargs: Mapping[str, Any], own: Collection[str]) -> dict[str, Any]:
     return {name: x for name, x in kept if name != "use_cache"}
 
 
-def _as_int64(value: Any) -> Any:
-    """A mask or tokens of any integer type, as the graph takes them."""
-    return value.long() if isinstance(value, torch.Tensor) and not value.is_floating_point() else value
+def _as_taken(value: Any, dtype: torch.dtype | None) -> Any:
+    """A mask or tokens of any integer type, in the type that the graph takes."""
+    return value.to(dtype) if isinstance(value, torch.Tensor) and not value.is_floating_point() else value
 
 
 def call_as_original(
@@ -69,9 +69,9 @@ def call_as_original(
     if is_idle and "attention_mask" not in signature.parameters:
         del inputs["attention_mask"]
     inputs |= {
-        x.name: _as_int64(inputs[x.name])
+        x.name: _as_taken(inputs[x.name], x.dtype)
         for x in signature.inputs
-        if x.dtype is torch.int64 and x.name in inputs
+        if x.dtype in (torch.int64, torch.int32) and x.name in inputs
     }
     result = bundle.call(args, inputs, function)
     if not isinstance(result, Record):
@@ -100,7 +100,9 @@ def call_step(bundle: Bundle, args: Sequence[Any], kwargs: Mapping[str, Any]) ->
         raise InputError(
             f"expected {manifest['inputs']}; got {len(args)} arguments and the keywords {list(kwargs)}"
         )
-    ids, mask, positions = (_as_int64(given.get(name)) for name in tokens)
+    ids, mask, positions = (
+        _as_taken(given.get(name), x.dtype) for name, x in zip(tokens, bundle.signature.inputs, strict=False)
+    )
     if not (isinstance(ids, torch.Tensor) and ids.dim() == 2):
         found = f"the shape {list(ids.shape)}" if isinstance(ids, torch.Tensor) else type(ids).__name__
         raise InputError(f"{tokens[0]}: expected i64[batch, length], but got {found}")
@@ -165,9 +167,10 @@ def _encoded(bundle: Bundle, given: Mapping[str, Any], cache: KVCache) -> tuple[
             )
         cache.attend_to(hidden, bundle)
     shape = (cache.batch, cache.source_length)
-    mask = _as_int64(given.get("attention_mask")) if "input_ids" in names else None
+    dtype = bundle.signature.inputs[len(_OF_DECODER)].dtype
+    mask = _as_taken(given.get("attention_mask"), dtype) if "input_ids" in names else None
     if mask is None:
-        mask = torch.ones(shape, dtype=torch.int64, device=cache.device)
+        mask = torch.ones(shape, dtype=dtype, device=cache.device)
     if getattr(mask, "shape", None) != shape:
         raise InputError(f"attention_mask: expected the shape {list(shape)}, as the encoder's input has")
     return [mask, *cache.cross], hidden

@@ -27,12 +27,10 @@ class KVCache:
     """The keys and values of the tokens so far. A call adds to it in place."""
 
     is_compileable = False  # transformers asks
-    # What a pickle of the first release lacks.
-    cross: list[torch.Tensor] = []  # noqa: RUF012
-    _tokens_in_row: list[int] = []  # noqa: RUF012
 
     def __init__(self, bundle: Bundle, batch: int, device: torch.device) -> None:
         self.length, self.batch, self.device, self.owner = 0, batch, device, bundle.fingerprint
+        self.cross: list[torch.Tensor] = []  # the keys and values of an encoder's result
         inputs = [x for x in bundle.signature.inputs if x.name.startswith("cache.")]
         # A quantised cache also has tensors with a row for each group of tokens, and one group with all its rows.
         firsts: list[Any] = [getattr(x.shape[0], "name", x.shape[0]) for x in inputs]

@@ -37,6 +37,7 @@ class Original:
         self._contents, self._entry = contents, contents.manifest.get("pretrained") or {}
         self.class_name: str | None = self._entry.get("class")
         self._skeleton: Any = None
+        self._lock = fork_safe_lock()
 
     def _load(self, kind: str, what: str, **settings: Any) -> Any:
         """What a class of transformers reads from the files."""
@@ -94,7 +95,7 @@ class Original:
 
     def skeleton(self, bundle: Bundle) -> Any:
         """A model of the original class with no weights, whose `forward` is the bundle."""
-        with fork_safe_lock():
+        with self._lock:
             self._skeleton = self._skeleton or self._built(bundle)
         # Transformers takes a model's device and type from its first parameter.
         self._skeleton.anchor = torch.nn.Parameter(torch.empty(0, device=bundle.device, dtype=bundle.dtype))

@@ -319,7 +319,7 @@ class _Checker:
 
     def _beyond_rounding(self, errors: dict[str, float], model: Model, want: Any) -> dict[str, float]:
         """Leaves out the errors that the reference itself has with int8 activations."""
-        with RoundedOperands():
+        with torch.inference_mode(False), torch.no_grad(), RoundedOperands():
             noise = errors_between(self._expected(model), want)
         reason = "which itself moves by {:.2g} with int8 activations. Calibration may cut that"
         return self._beyond(errors, noise, ROUNDING_FACTOR, reason)

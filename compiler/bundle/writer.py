@@ -40,10 +40,10 @@ from tilewright.passes.kernel.graph import KernelGraph
 from tilewright.passes.plan.plan import Plan
 from tilewright.passes.quant.packing import Packing
 from tilewright.passes.schedule.size_buckets import Key, SizeBuckets
-from tilewright.quant.calibration import calibrated
+from tilewright.quant.calibration import Balances, calibrated
 from tilewright.quant.coded import codes_of, materialised
 from tilewright.quant.packer import dequantised
-from tilewright.quant.sample import Sample
+from tilewright.quant.sample import Sample, forget
 from tilewright.report.explain import layer_report
 from tilewright.runtime.engine import Engine
 from tilewright.runtime.frozen_weights import Preparation
@@ -90,6 +90,8 @@ class BundleWriter:
         }
         self.contents = Contents(manifest, {}, Weights())
         self.dequantised: dict[str, dict[str, torch.Tensor]] = {}  # by target, then by name
+        self._balances: Balances = {}
+        forget(x for function in functions.values() for x in function.constants)
         self._by_content: dict[Any, list[str]] = {}
         self._models_memory = {
             x.untyped_storage().data_ptr() for x in traced.constants if isinstance(x, torch.Tensor)
@@ -188,11 +190,9 @@ class BundleWriter:
         """The weights to quantise, or their calibrated stand-ins, which graphs and targets share."""
         if self._samples is None:
             return weights
-        keys = {
-            x: (x.name, x.arrangement, x.layout.format, x.layout.rotated, x.layout.balanced) for x in weights
-        }
+        keys = {x: (x.name, x.arrangement, x.layout.format, x.layout.rotated, x.balance_of) for x in weights}
         new = {x: weight for x, weight in weights.items() if keys[x] not in self._fitted}
-        fitted = calibrated(new, partial(run_in_eager, self._samples, self.traced))
+        fitted = calibrated(new, partial(run_in_eager, self._samples, self.traced), self._balances)
         self._fitted |= {keys[packing]: x for packing, x in fitted.items()}
         return {x: self._fitted[key] for x, key in keys.items()}
 

@@ -65,13 +65,16 @@ def text_inputs(bundle: Bundle, lines: list[str]) -> dict[str, Any]:
     batch = tokenizer(lines, padding=True, truncation=True, return_attention_mask=True, return_tensors="pt")
     if cut := sum(len(ids) > batch.input_ids.shape[1] for ids in tokenizer(lines, verbose=False).input_ids):
         warnings.warn(f"{cut} lines are cut to the model's {batch.input_ids.shape[1]} tokens", stacklevel=2)
-    return {name: x for name, x in batch.items() if name in bundle.input_types or name == "attention_mask"}
+    return _taken(bundle, batch)
+
+
+def _taken(bundle: Bundle, inputs: Any) -> dict[str, Any]:
+    kept = {name: x for name, x in inputs.items() if name in bundle.input_types or name == "attention_mask"}
+    return {name: x.to(bundle.dtype) if x.is_floating_point() else x for name, x in kept.items()}
 
 
 def media_inputs(bundle: Bundle, path: Path) -> dict[str, Any]:
-    inputs = (_sound if path.suffix.lower() in SOUNDS else _image)(bundle, path)
-    kept = {name: x for name, x in inputs.items() if name in bundle.input_types or name == "attention_mask"}
-    return {name: x.to(bundle.dtype) if x.is_floating_point() else x for name, x in kept.items()}
+    return _taken(bundle, (_sound if path.suffix.lower() in SOUNDS else _image)(bundle, path))
 
 
 def _image(bundle: Bundle, path: Path) -> Any:

@@ -43,7 +43,7 @@ def decided(rules: Variant, context: CompileContext, key: Sequence[str]) -> Kern
         with warning_of_faults(), _database(context) as database:
             if database.storage.exists:
                 measured = stored_verdicts(database, engine)
-                tuned = stored_winners(database, kernels_of(graph), engine, options.library)
+                tuned = stored_winners(database, graph, engine, options.library)
                 is_wanted = is_wanted and not _was_searched(database, graph, context, tuned)
 
     def predicted() -> Verdicts:

@@ -10,7 +10,6 @@ from tilewright.driver.context import CompileContext
 from tilewright.ir.printer import to_text
 from tilewright.ir.program import Kernel
 from tilewright.passes.errors import error_context
-from tilewright.passes.kernel.canonicalise import KernelCall
 from tilewright.passes.kernel.graph import KernelGraph
 from tilewright.passes.library import LIBRARY, has_library_call
 from tilewright.passes.lower import apply_schedule, space_of
@@ -40,7 +39,7 @@ def plan_kernels(
     engine, options = context.engine, context.options
     cache, machines = Cache(), kernel_machines(optimised.instances, engine.machine)
     known = {**tuned_schedules(optimised, engine, options, context.tuner), **(given or {})}
-    states = cache_states([step for step in optimised.steps if isinstance(step, KernelCall)])
+    states = cache_states(optimised.calls)
 
     def is_legal(kernel: Kernel, schedule: Schedule) -> bool:
         if schedule == LIBRARY:

@@ -82,7 +82,7 @@ class RangePlanner:
         """Settles which form to run of each kernel that no earlier range has had."""
         engine, options, model = self._context.engine, self._context.options, cost_model()
         machine, tuned = engine.machine, tuned_schedules(wanted, engine, options)
-        states = cache_states([x for x in wanted.steps if isinstance(x, KernelCall)])
+        states = cache_states(wanted.calls)
         times: dict[Forms, dict[Kernel, float]] = {}
         for forms in counts:
             kernel, *made = dict.fromkeys(forms)

@@ -25,6 +25,7 @@ from tilewright.bundle.signature import Signature
 from tilewright.bundle.strides import LARGEST_STRIDE, takes_strides
 from tilewright.ir.expr import Tensor
 from tilewright.ir.index import Idx, Symbol
+from tilewright.options import OptionError
 from tilewright.passes.plan.plan import ATTENTION_ALIGNMENT, Launch, Plan
 from tilewright.runtime.sizes import python_source
 from tilewright.runtime.wrapper_codegen import Writer, aligned, laid_out, view
@@ -129,6 +130,8 @@ def _constant(data: Any) -> str:
             return f"({''.join(f'{_constant(item)}, ' for item in items)})"
         case {"function": name}:
             return name
+        case {"body": _}:
+            raise OptionError("Triton source can't hold the model's branches or loops; a bundle can")
     return repr(data)
 
 

@@ -17,7 +17,6 @@ from tilewright.ir.index import Symbol, evaluate, hint
 from tilewright.ir.program import Kernel
 from tilewright.measure.inputs import Fill, made_up
 from tilewright.measure.timing import kernel_seconds, now, time_in_turns
-from tilewright.passes.kernel.canonicalise import KernelCall
 from tilewright.passes.kernel.graph import KernelGraph
 from tilewright.passes.kernel.inplace import copy_of
 from tilewright.passes.plan.plan import Launch, Plan
@@ -86,7 +85,7 @@ class GraphWorkload:
         for _ in range(PROFILED_CALLS):
             run(list(self.inputs))
         seconds = np.diff(marks)[::2].reshape(PROFILED_CALLS, -1).min(axis=0)
-        kernels = {x.name: x.kernel for x in graph.steps if isinstance(x, KernelCall)}
+        kernels = {x.name: x.kernel for x in graph.calls}
         totals: dict[Kernel, float] = defaultdict(float)
         for step, own in zip(plan.steps, seconds, strict=True):
             for name in step.parts[0].writes if isinstance(step, Launch) else ():

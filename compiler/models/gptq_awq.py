@@ -30,7 +30,7 @@ def is_packed(config: Any) -> bool:
 
 def load_packed(location: str, kind: Any, config: Any, dtype: torch.dtype) -> Any:
     settings = vars(config).pop("quantization_config")
-    method, bits = settings["quant_method"], settings.get("bits", 4)
+    method, bits, group = settings["quant_method"], settings.get("bits", 4), settings.get("group_size") or 0
     named = (settings.get(key) for key in ("checkpoint_format", "format", *["version"] * (method == "awq")))
     layout = str(next(filter(None, named), _LAYOUTS[method][0])).lower()
     if layout not in _LAYOUTS[method] or bits not in ((2, 3, 4, 8) if method == "gptq" else (4,)):
@@ -44,7 +44,9 @@ def load_packed(location: str, kind: Any, config: Any, dtype: torch.dtype) -> An
         path, _, part = name.rpartition(".")
         if part == "qweight":
             parts = {x: tensors.get(f"{path}.{x}") for x in ("qweight", "qzeros", "scales", "g_idx")}
-            weights[f"{path}.weight"] = _layer(f"{path} in {location}", layers.get(path), parts, bits, layout)
+            weights[f"{path}.weight"] = _layer(
+                f"{path} in {location}", layers.get(path), parts, bits, layout, group
+            )
         elif part not in ("qzeros", "scales", "g_idx"):
             weights[name] = _plain(f"{name} in {location}", layers.get(path), tensors[name])
     fill(module, weights, location)
@@ -72,13 +74,14 @@ def _plain(name: str, layer: Any, read: Callable[[], torch.Tensor]) -> Any:
     return coded_matrix(name, format, (rows, depth), lambda: Rounded(read()), False) if format else tensor
 
 
-def _layer(name: str, layer: Any, parts: Mapping[str, Any], bits: int, layout: str) -> Any:
+def _layer(name: str, layer: Any, parts: Mapping[str, Any], bits: int, layout: str, group: int) -> Any:
     if layer is None or not all(parts[x] for x in ("qzeros", "scales")):
         raise ModelError(f"{name} is no layer of its model, or lacks its qzeros or scales")
     is_transposed = not isinstance(layer, torch.nn.Linear)  # as GPT-2's layers are
     rows, depth = layer.weight.T.shape if is_transposed else layer.weight.shape
     scales, order = parts["scales"](), torch.arange(depth)
-    size = -(-depth // len(scales))
+    # A layer may have groups of its own size.
+    size = min(group, depth) if group > 0 and -(-depth // group) == len(scales) else -(-depth // len(scales))
     if parts["g_idx"]:
         groups, order = parts["g_idx"]().sort(stable=True)
         size = int((groups == 0).sum())

@@ -143,7 +143,7 @@ def adapted(model: Model) -> Model:
     model = dataclasses.replace(model, fills=fills)
     if "use_cache" not in {p.name for p in parameters_of(module)}:
         return model
-    wants_cache = model.arguments.get("use_cache", True) and module.can_generate()
+    wants_cache = bool(model.arguments.get("use_cache", True)) and module.can_generate()
     model = dataclasses.replace(model, arguments=model.arguments | {"use_cache": False})
     names = model.arguments.keys() - {"attention_mask", "use_cache"}
     if names == {module.main_input_name, "decoder_input_ids"} and wants_cache:
@@ -155,6 +155,7 @@ def adapted(model: Model) -> Model:
         wanted = _with_dims_of_shapes(model).dims
         wants_cache = len(model.sizes) == len({x for dims in wanted.values() for x in dims.values()})
         wants_cache &= all(model.dims.get(name, {}).keys() == dims.keys() for name, dims in wanted.items())
+        wants_cache &= bool(wanted["decoder_input_ids"])
     else:
         wants_cache &= names == {"input_ids"} and len(model.sizes) == 2
     return dataclasses.replace(model, step=cached_step(model)) if wants_cache else model

@@ -51,9 +51,9 @@ class Model:
         tensors = self.tensors
         return {name: tensors[x].shape[dim] for x, dims in self.dims.items() for dim, name in dims.items()}
 
-    def example(self, sizes: Mapping[str, int] | None = None) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    def example(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """Arguments that share no memory with the model's own, by position and by keyword."""
-        items = list(map_tensors(self.resized(sizes or {}).arguments, torch.clone).items())
+        items = list(map_tensors(self.arguments, torch.clone).items())
         return tuple(value for _, value in items[: self.positional]), dict(items[self.positional :])
 
     def resized(self, sizes: Mapping[str, int]) -> Model:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -20,8 +21,11 @@ HALF_FORMATS = {torch.float16: format_named("fp16"), torch.bfloat16: format_name
 def skeleton(kind: Any, config: Any, dtype: torch.dtype) -> Any:
     """The module with parameters on the meta device. Its buffers are real, since no checkpoint has them all."""
 
+    builder = threading.get_ident()  # the hook sees the modules of every thread
+
     def on_meta(_module: Any, _name: str, x: Any) -> Any:
-        return x if x is None or x.is_meta else torch.nn.Parameter(x.to("meta"), x.requires_grad)
+        is_ours = x is not None and threading.get_ident() == builder
+        return x if not is_ours or x.is_meta else torch.nn.Parameter(x.to("meta"), x.requires_grad)
 
     with register_module_parameter_registration_hook(on_meta):
         build = kind._from_config if hasattr(kind, "_from_config") else kind.from_config  # an Auto class's

@@ -44,13 +44,17 @@ class Encoder(_Wrapper):
         return self.wrapped_.get_encoder()(**inputs)[0].contiguous()
 
 
+def _cross_tensors(cache: Any) -> list[torch.Tensor]:
+    return [
+        x.contiguous() for layer in cache.cross_attention_cache.layers for x in (layer.keys, layer.values)
+    ]
+
+
 class Cross(_Wrapper):
     def forward(self, hidden: torch.Tensor) -> list[torch.Tensor]:
         # The rest of the decoder is dead code.
         cache = self.first_cache(hidden.new_zeros(hidden.shape[0], 1, dtype=torch.int64), hidden)
-        return [
-            x.contiguous() for layer in cache.cross_attention_cache.layers for x in (layer.keys, layer.values)
-        ]
+        return _cross_tensors(cache)
 
 
 class Step(_Wrapper):
@@ -134,9 +138,7 @@ def cached_step(model: Model, format: Format | None = None) -> Model | None:
     dims = {"input_ids": tokens, "attention_mask": {0: tokens[0], 1: "total"}, "position_ids": tokens}
     if hidden is not None:
         source = functions["cross"].dims["hidden"]
-        cross = [
-            x.contiguous() for layer in cache.cross_attention_cache.layers for x in (layer.keys, layer.values)
-        ]
+        cross = _cross_tensors(cache)
         arguments |= {"encoder_mask": ids.new_ones(hidden.shape[:2]), "cross": cross}
         dims["encoder_mask"] = source
         dims |= {f"cross.{n}": {2 * dim: name for dim, name in source.items()} for n in range(len(cross))}

@@ -25,11 +25,18 @@ PASS_BYTES = 2 << 30  # of Hessians in one run over the samples
 _PRODUCTS = (aten.mm.default, aten.addmm.default, aten.bmm.default, aten.baddbmm.default)
 
 Weights = Mapping[Packing, torch.Tensor]
+Balances = dict[tuple[str | None, int], torch.Tensor]  # by their owner and their length
 
 
+@torch.inference_mode(False)  # in which a dispatch mode sees whole layers, and no products
 @torch.no_grad()
-def calibrated(weights: Weights, run_samples: Callable[[], object]) -> dict[Packing, torch.Tensor]:
-    """For each weight, a stand-in that packs to its fitted codes. `run_samples` runs the model in eager."""
+def calibrated(
+    weights: Weights, run_samples: Callable[[], object], balances: Balances
+) -> dict[Packing, torch.Tensor]:
+    """For each weight, a stand-in that packs to its fitted codes. `run_samples` runs the model in eager.
+
+    A balance that `balances` lacks is added to it.
+    """
     for packing, weight in weights.items():
         check_weight(packing.name, weight, packing.layout.format)
     results = {}
@@ -42,18 +49,20 @@ def calibrated(weights: Weights, run_samples: Callable[[], object]) -> dict[Pack
                 raise FormatError(
                     f"the inputs of {packing.name} hold NaN or infinity on the calibration data"
                 )
-            results[packing] = _fitted(packing, some[packing], hessian)
+            results[packing] = _fitted(packing, some[packing], hessian, balances)
     return results
 
 
-def _fitted(packing: Packing, weight: torch.Tensor, hessian: torch.Tensor | None) -> torch.Tensor:
+def _fitted(
+    packing: Packing, weight: torch.Tensor, hessian: torch.Tensor | None, balances: Balances
+) -> torch.Tensor:
     layout, matrices, balance = packing.layout, as_matrices(weight, packing.arrangement), None
     if layout.rotated:
         matrices, hessian = rotate(matrices), None if hessian is None else rotate(rotate(hessian).T)
     if layout.balanced:
-        balance = (
-            matrices.new_ones(layout.shape[2]).float() if hessian is None else _balance(hessian.diagonal())
-        )
+        depth = layout.shape[2]
+        own = matrices.new_ones(depth).float() if hessian is None else _balance(hessian.diagonal())
+        balance = balances.setdefault((packing.balance_of, depth), own)
         matrices, hessian = matrices / balance, None if hessian is None else hessian * balance.outer(balance)
     rounded = fit(matrices, layout.format, hessian)
     codes = Codes(layout.format, packing.arrangement, lambda: rounded, layout.rotated, balance)

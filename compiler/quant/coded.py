@@ -56,7 +56,9 @@ def materialised(weight: Any) -> Any:
     values = values_of(codes.read(), codes.format, 2).cpu()
     values = rotate(values) if codes.rotated else values
     like = torch.empty(weight.shape, dtype=weight.dtype)
-    return as_weight(values if codes.balance is None else values * codes.balance, codes.arrangement, like)
+    return as_weight(
+        values if codes.balance is None else values * codes.balance.cpu(), codes.arrangement, like
+    )
 
 
 class Decoding(TorchFunctionMode):

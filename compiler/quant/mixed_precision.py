@@ -9,7 +9,6 @@ from dataclasses import dataclass, replace
 from itertools import pairwise
 
 import torch
-from torch.utils.weak import WeakIdKeyDictionary
 
 from tilewright.options import DEFAULT_WEIGHT_BITS, OptionError, Options
 from tilewright.passes.quant.formats import Format, format_named
@@ -17,15 +16,12 @@ from tilewright.passes.quantise import QuantSpec
 from tilewright.quant.matrices import as_matrices, as_weight
 from tilewright.quant.packer import check_weight
 from tilewright.quant.rounding import round_to, values_of
-from tilewright.quant.sample import Sample
+from tilewright.quant.sample import Sample, measured_for
 from tilewright.quant.sensitivity import Calibration, Sensitivity
 
 SAMPLED_ROWS = 64
 ACTIVATION_SHARE = 0.25  # of the weights' error, which rounded activations may add
 MAX_CHECKS = 4
-
-# So that prefill and decoding, or another input shape, round a model alike and share its packed weights.
-_allotted: WeakIdKeyDictionary = WeakIdKeyDictionary()
 
 # The formats that "auto" chooses from. Smaller groups are left out: one more bit in each code buys more.
 _INTEGERS = [f"int{bits}{kind}" for bits in range(2, 9) for kind in ("", "g64sym", "g64")]
@@ -53,7 +49,7 @@ def allot(
     if sample is None or any(x is None for x in sample.inputs):
         raise OptionError("weights='auto' needs sample inputs that are plain tensors")
     key = (options.weight_bits, options.weight_error, options.activations)
-    known = {position: _allotted.setdefault(sample.inputs[position], {}) for position in wanted}
+    known = {position: measured_for(sample.inputs[position]) for position in wanted}
     if new := {position: storage for position, storage in wanted.items() if key not in known[position]}:
         with torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False):
             for position, outcome in _allot(new, sample, options).items():

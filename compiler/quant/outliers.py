@@ -8,37 +8,35 @@ from typing import Any
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils.weak import WeakIdKeyDictionary
 
 from tilewright.passes.quant.activations import INT8_GROUP
+from tilewright.quant.coded import Decoding
 from tilewright.quant.rounding import grouped, nonzero
-from tilewright.quant.sample import Sample
+from tilewright.quant.sample import Sample, measured_for
 from tilewright.quant.sensitivity import WatchedRun, rounding_error
 
 MOST_ERROR = 0.03  # of a layer's result. Inputs with a normal distribution give 0.011.
 ROWS = 64  # of each operand, that are measured
-
-# By weight, so that all of a model's graphs round alike.
-_has_outliers: WeakIdKeyDictionary = WeakIdKeyDictionary()
 
 
 def layers_with_outliers(sample: Sample, positions: Sequence[int]) -> set[int]:
     """The positions of those weights among the inputs. There are none if the sample can't be run."""
     if sample.graph is None or any(x is None for x in sample.inputs):
         return set()
-    weights = {position: sample.inputs[position] for position in positions}
-    if new := [position for position, weight in weights.items() if weight not in _has_outliers]:
+    known = {position: measured_for(sample.inputs[position]) for position in positions}
+    if new := [position for position in known if "outliers" not in known[position]]:
         run = _Measuring(sample.graph, new)
         # If the inputs are bad, the compiled graph will say so.
         with (
             torch.no_grad(),
+            Decoding(),
             torch.random.fork_rng(devices=[]),
             contextlib.suppress(RuntimeError, IndexError),
         ):
             run.run(*sample.inputs)
         for position in new:
-            _has_outliers[weights[position]] = any(position == found for found, _ in run.operands)
-    return {position for position, weight in weights.items() if _has_outliers[weight]}
+            known[position]["outliers"] = any(position == found for found, _ in run.operands)
+    return {position for position in known if known[position]["outliers"]}
 
 
 class _Measuring(WatchedRun):

@@ -2,13 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch import fx
+from torch.utils.weak import WeakIdKeyDictionary
 
 from tilewright.passes.quantise import QuantSpec
+
+# By weight, so that prefill and decoding, or another input shape, round a model alike and share its packed weights.
+_measured: WeakIdKeyDictionary = WeakIdKeyDictionary()
+
+
+def measured_for(weight: torch.Tensor) -> dict[Any, Any]:
+    """What earlier samples have shown of a weight."""
+    return _measured.setdefault(weight, {})
+
+
+def forget(values: Iterable[Any]) -> None:
+    """Has the weights among some values measured anew."""
+    for weight in filter(torch.is_tensor, values):
+        _measured.pop(weight, None)
 
 
 @dataclass(frozen=True)

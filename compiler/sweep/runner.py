@@ -28,7 +28,7 @@ from tilewright.faults import FallbackWarning
 from tilewright.measure.worker import Worker
 from tilewright.models import open_model
 from tilewright.models.input_specs import parse_dtype
-from tilewright.models.model import Model
+from tilewright.models.model import Model, ModelError
 from tilewright.options import Options, parse_options
 from tilewright.passes.kernel.graph import KernelGraph
 from tilewright.runtime.engine import Engine
@@ -148,7 +148,7 @@ class _Tuner:
         assert journal
         # A plain sampler is judged by what it finds itself.
         sampler = None if session.sampler == "ours" else session.sampler
-        known = optimised.schedules | stored_winners(journal, kernels, engine, options.library, sampler)
+        known = optimised.schedules | stored_winners(journal, optimised, engine, options.library, sampler)
         search = GraphSearch(optimised, engine, options, session, known)
         finished = finished_search(journal, kernels, engine, options, known, session.sampler, session.trials)
         self.emitters.add((finished or platform_of(engine)).emitter)
@@ -198,6 +198,10 @@ def _race(point: Point, options: Options, tuner: _Tuner) -> tuple[float, float, 
 def _open(point: Point, dtype: str | None) -> Model:
     if point.location:
         model = open_model(point.location, point.inputs, point.shape, dtype)
+        if model.is_quantised:
+            raise ModelError(
+                f"{point.location} is quantised already. Tune it with `tilewright compile --tune search`"
+            )
     else:
         model = open_kernel(point.name, point.shape).converted(parse_dtype(dtype or "f32"))
     if isinstance(model.module, torch.nn.Module):

@@ -75,7 +75,7 @@ def subjects_of(optimised: KernelGraph, machine: Machine) -> Iterator[TuningTask
 
 
 def _distinct(graph: KernelGraph, machine: Machine) -> Iterator[TuningTask]:
-    kernel_calls = [step for step in graph.steps if isinstance(step, KernelCall)]
+    kernel_calls = graph.calls
     states, examples = cache_states(kernel_calls), {x.kernel: x for x in kernel_calls}
     packings = {part.name: x for x in graph.prepare if isinstance(x, Packing) for part in x.results}
     machines = kernel_machines(kernel_calls, machine)

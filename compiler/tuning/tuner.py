@@ -50,7 +50,7 @@ def tuned_schedules(
     is_wanted = options.tune == "search"
     with warning_of_faults(), closing(Database(default_storage())) as database:
         if database.storage.exists:
-            winners |= stored_winners(database, kernels, engine, options.library)
+            winners |= stored_winners(database, optimised, engine, options.library)
             is_wanted = is_wanted and not finished_search(database, kernels, engine, options, winners)
     if not is_wanted:
         return winners

@@ -41,7 +41,7 @@ class Variant:
     @cached_property
     def counts(self) -> Counter[Kernel]:
         """How often each kernel runs."""
-        return Counter(step.kernel for step in self.graph.steps if isinstance(step, KernelCall))
+        return Counter(step.kernel for step in self.graph.calls)
 
     @cached_property
     def identity(self) -> tuple[Hashable, ...]:
@@ -50,7 +50,7 @@ class Variant:
 
     @cached_property
     def caches(self) -> dict[Kernel, CacheState]:
-        calls = [step for step in self.graph.steps if isinstance(step, KernelCall)]
+        calls = self.graph.calls
         if self.weights is None:
             return cache_states(calls)
         computed = {x.name for x in self.given.program.inputs}.difference(self.weights)

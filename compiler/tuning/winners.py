@@ -25,8 +25,8 @@ from tilewright.ir.index import Symbol
 from tilewright.ir.printer import to_text
 from tilewright.ir.program import Kernel
 from tilewright.options import Options
-from tilewright.passes.kernel.canonicalise import KernelCall
 from tilewright.passes.kernel.graph import KernelGraph
+from tilewright.passes.schedule.precision import kernel_machines
 from tilewright.passes.schedule.space import Schedule
 from tilewright.runtime.engine import Engine
 from tilewright.support.cache import Cache
@@ -40,7 +40,7 @@ log = logging.getLogger("tilewright")
 
 def kernels_of(optimised: KernelGraph) -> list[Kernel]:
     """A graph's distinct kernels, without those that run only once to prepare frozen weights."""
-    return list(dict.fromkeys(step.kernel for step in optimised.steps if isinstance(step, KernelCall)))
+    return list(dict.fromkeys(step.kernel for step in optimised.calls))
 
 
 def run_id(
@@ -70,20 +70,21 @@ def finished_search(
 
 
 def stored_winners(
-    database: Database, kernels: Iterable[Kernel], engine: Engine, library: bool, sampler: str | None = None
+    database: Database, graph: KernelGraph, engine: Engine, library: bool, sampler: str | None = None
 ) -> Winners:
     """The best measured schedule of each kernel that has one in the database."""
 
     def choose(kernel: Kernel, entries: list[Entry]) -> list[Schedule]:
-        winner = standing_winner(entries, kernel, engine.machine, platform, library)
+        winner = standing_winner(entries, kernel, machines[kernel], platform, library)
         return [winner.trial.schedule] if winner else []
 
     platform, winners = platform_of(engine), {}
-    for kernel in kernels:
+    machines = kernel_machines(graph.instances, engine.machine)
+    for kernel in kernels_of(graph):
         entries = decisive_trials(database, kernel, engine)
         if entries := [entry for entry in entries if sampler in (None, entry.study.sampler)]:
             # Whether a schedule is legal takes the kernel's space, which is slow to work out.
-            facts = (platform, library, [(x.id, x.trial) for x in entries])
+            facts = (platform, library, machines[kernel].tf32, [(x.id, x.trial) for x in entries])
             key = ("winner", engine.identity, to_text(kernel), repr(facts))
             if found := Cache().remember(key, partial(choose, kernel, entries)):
                 winners[kernel] = found[0]

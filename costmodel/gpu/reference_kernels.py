@@ -67,7 +67,9 @@ def matmul_schedule(config: Mapping[str, Any]) -> Schedule:
     """The schedule that a Triton config stands for."""
     if not isinstance(config, Mapping) or not config.keys() >= CONFIG_KNOBS.keys():
         raise ValueError(f"a config is a dict of {', '.join(CONFIG_KNOBS)}; this is not: {config!r}")
-    schedule = {knob: positive(name, config[name] or knob == "stages") for name, knob in CONFIG_KNOBS.items()}
+    schedule = {
+        knob: positive(name, config[name] or int(knob == "stages")) for name, knob in CONFIG_KNOBS.items()
+    }
     return schedule | {"split": positive("split_k", config.get("split_k") or 1)}
 
 

@@ -23,7 +23,14 @@ from tilewright.passes.analysis.casts import narrowed
 from tilewright.passes.analysis.work import loads_in
 from tilewright.passes.gpu.implicit_gemm import gemv_as_gemm
 from tilewright.passes.gpu.lower import tile_for_gpu
-from tilewright.passes.gpu.mma import accumulators, as_plain_load, mmas_of, shared_bytes, sharing
+from tilewright.passes.gpu.mma import (
+    SHARED_MARGIN,
+    accumulators,
+    as_plain_load,
+    mmas_of,
+    shared_bytes,
+    sharing,
+)
 from tilewright.passes.quant.match import is_e4m3, is_small_float
 from tilewright.passes.schedule.space import Schedule, tile_points, tile_shapes
 from tilewright.passes.target.gpus import GPUS, Gpu
@@ -35,7 +42,6 @@ Features = dict[str, float]
 SPILL_RISK = 0.3
 RISK_OF_FULL_REGISTERS = 0.25  # adds to the learnt probability, which has few spills to learn from
 SHARED_FLOOR = 1024  # bytes, added before a ratio is taken: many kernels use none
-SHARED_MARGIN = 2 << 10  # what `shared_bytes` adds for barriers and reductions
 _KINDS = ("mma", "wgmma", "tcgen05", "mfma")
 
 

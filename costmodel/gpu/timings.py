@@ -94,7 +94,7 @@ def _races_in(path: Path, forests: Forests) -> Iterator[Race]:
     try:
         for row in csv.DictReader(io.StringIO(path.read_text("utf-8-sig"))):
             groups[row["run"], row["group"]].append(row)
-    except (UnicodeDecodeError, KeyError) as error:
+    except (UnicodeDecodeError, KeyError, csv.Error) as error:
         raise RecordError(f"{path} is not comma-separated UTF-8 text: {error}") from None
     for (_, group), rows in groups.items():
         try:
@@ -110,7 +110,10 @@ def _race(rows: list[dict[str, str]], forests: Forests) -> Race | None:
     is_described = first.get("ir") or first["kernel"].startswith(("matmul", "attention"))
     if target is None or not is_described or len(rows) < 2:
         return None
-    machine, seconds = gpu_machine(target), np.array([float(row["time_ms"]) / 1e3 for row in rows])
+    machine, seconds = (
+        gpu_machine(target, tf32=first.get("dtype") == "tf32"),
+        np.array([float(row["time_ms"]) / 1e3 for row in rows]),
+    )
     if not (np.isfinite(seconds) & (seconds > 0)).all():
         raise ValueError("a time is not a positive number")
     problems = (_own_problem(row, machine) if row.get("ir") else problem_of(row) for row in rows)

@@ -22,7 +22,7 @@ from tilewright.costmodel.gpu.resources import (
     resource_features,
 )
 from tilewright.costmodel.gpu.time import Usage
-from tilewright.costmodel.gpu.timings import Race, holds_gpu_data, read_races, timing_files
+from tilewright.costmodel.gpu.timings import Race, holds_gpu_data, read_races
 from tilewright.costmodel.records import RecordError
 from tilewright.costmodel.xgboost_fit import fit_forest
 from tilewright.ir.parser import parse
@@ -30,7 +30,7 @@ from tilewright.passes.gpu.space import gpu_space
 from tilewright.passes.target.gpus import GPUS
 from tilewright.passes.target.machine import gpu_machine
 
-__all__ = ["Race", "holds_gpu_data", "read_races", "timing_files", "train"]
+__all__ = ["Race", "holds_gpu_data", "read_races", "train"]
 
 FOLDS = 5
 LEAST_GAIN = 0.01  # in the held-out score, for which trees are kept

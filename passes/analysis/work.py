@@ -1,4 +1,4 @@
-"""Rough sizes and costs, from hints. They steer choices and never decide what is legal."""
+"""Rough sizes and costs, from hints. They steer choices, and only `can_raise` decides what is legal."""
 
 from __future__ import annotations
 

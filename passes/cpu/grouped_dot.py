@@ -44,7 +44,7 @@ class GroupedDot:
     left_scale: Expr = ONE
     right_scale: Expr = ONE
     right_offset: Expr | None = None
-    # Of a group. The offset multiplies it. With no offset it has the zero point in it, and the group starts from it.
+    # Of a group. The offset multiplies it. With no offset it has the zero point in it, and is added to the group.
     left_sum: Fold | None = None
     result_scale: Expr = ONE  # the weight's, if it is the same for all groups
 

@@ -20,7 +20,7 @@ def prefetches(
     sharing: Lane | None,
     placed: Mapping[Lane, LoopPiece],
     counters: Sequence[Axis],
-    steps: Sequence[Lane] = (),
+    steps: Sequence[Lane],
 ) -> list[Prefetch]:
     """The prefetches of one step of a sum, whose lane is the last in `placed`. A step spans all of `steps`.
 

@@ -35,7 +35,7 @@ class ProducerSummary:
 
 
 def profile(program: Program) -> dict[Tensor, ProducerSummary]:
-    """A summary of each definition, by its tensor."""
+    """A summary of each definition that is no scatter or scan, by its tensor."""
     profiles: dict[Tensor, ProducerSummary] = {}
     for step in program.definitions:
         if step.is_map and not contains(Scan, step.value):

@@ -118,7 +118,7 @@ class Policy:
     def _is_prepacked(self, operand: Expr) -> bool:
         """Whether a CPU reads it from panels. That saves more than a chain does, whose blocks have few rows."""
         sources = {x.tensor for x in loads_in(operand)}
-        return self.machine.kind.has_scratch and bool(sources) and sources <= self.static
+        return self.machine.kind.packs_panels and bool(sources) and sources <= self.static
 
     def _is_folded(self, region: Region, tensor: Tensor) -> bool:
         return tensor in self.static and region.root.tensor not in self.static

@@ -27,6 +27,7 @@ DOT_TYPES = {
     DType.i8: (DType.i32, 32),
 }
 LEAST_SIDE, LONGEST_SIDE = 16, 256
+SHARED_MARGIN = 2 << 10  # bytes, for barriers and reductions
 
 
 def as_plain_load(operand: Expr) -> Load | None:
@@ -90,7 +91,7 @@ def _product(reduction: Reduce, stage: int, is_nested: bool) -> Mma | None:
     if dtype is DType.f32 and any(has_byte_codes(x) and is_decoded(w) for x, w in (operands, operands[::-1])):
         # Two quantised operands meet as codes, in steps that stay within the groups that share a scale.
         groups = [sharing(x) for x in loads_in(*operands) if x.dtype is not DType.u32 and sharing(x) >= 32]
-        dtype, depths = DType.bf16, (32, min(groups, default=LONGEST_SIDE))
+        dtype, depths = DType.bf16, (32, max(min((x & -x for x in groups), default=LONGEST_SIDE), 32))
         if any(as_microscaled(narrowed(x)) for x in operands):  # `tl.dot_scaled` takes the scales too
             depths = 64, LONGEST_SIDE
     return Mma(found.left, found.right, row, column, depth, dtype, stage, is_nested, depths)
@@ -141,7 +142,7 @@ def shared_bytes(kernel: Kernel, schedule: Schedule, gpu: Gpu) -> int:
     operands = (x for product in mmas_of(kernel) for x in loads_in(product.left, product.right))
     loops = max(loops, *(load_bytes(x, schedule) for x in operands), 0)
     results = max((tile_points(frozenset((p.row, p.column)), schedule) for p in mmas_of(kernel)), default=0)
-    return int(max(loops, min(4 * results, 32 << 10))) + (2 << 10)  # the last for barriers and reductions
+    return int(max(loops, min(4 * results, 32 << 10))) + SHARED_MARGIN
 
 
 def accumulators(kernel: Kernel, schedule: Schedule) -> int:

@@ -30,5 +30,10 @@ class KernelGraph:
     searched_seconds: float = 0
 
     @property
+    def calls(self) -> list[KernelCall]:
+        """Those that run in each call, without the ones that prepare weights."""
+        return [step for step in self.steps if isinstance(step, KernelCall)]
+
+    @property
     def instances(self) -> list[KernelCall]:
         return [step for step in (*self.prepare, *self.steps) if isinstance(step, KernelCall)]

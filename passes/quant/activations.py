@@ -33,10 +33,10 @@ from tilewright.ir.packed_ops import ROUNDER
 from tilewright.ir.program import Definition
 from tilewright.passes.analysis.casts import uncast
 from tilewright.passes.quant.decode import code_from_float, float_from_code
-from tilewright.passes.quant.formats import E4M3, Format, Integer, byte_table
+from tilewright.passes.quant.formats import E4M3, ByteTable, Format, Integer, byte_table
 from tilewright.passes.quant.packing import ROTATED_BLOCK, DimRoles, Packing
 from tilewright.passes.quant.weights import WeightUse
-from tilewright.passes.target.machine import Machine
+from tilewright.passes.target.machine import Machine, MachineKind
 
 INT8_GROUP = 32  # values that share a scale
 LONG_GROUPS = (128, 96, 64)  # longer ones save little more, and can't be rounded in their producer's epilogue
@@ -50,17 +50,21 @@ class Rounding:
     """How an operand is rounded."""
 
     kind: str  # "int8" or "fp8"
-    rotates: bool = False
-    group: int = INT8_GROUP  # of an int8
-    is_halved: bool = False  # an int8 has 7 bits, so that two products with any byte fit in 16
-    is_unsigned: bool = False  # the operand is never negative, so 7 bits hold all of its int8
+    rotates: bool
+    group: int  # of an int8
+    is_halved: bool  # an int8 has 7 bits, so that two products with any byte fit in 16
+    is_unsigned: bool  # the operand is never negative, so 7 bits hold all of its int8
+
+
+def byte_table_on(format: Format, kind: MachineKind) -> ByteTable | None:
+    return byte_table(format.element) if kind.shuffles_bytes else None
 
 
 def integer_element(format: Format, machine: Machine) -> Integer | None:
     """The element that a machine's integer dots would take a format's codes as."""
     if isinstance(format.element, Integer):
         return format.element
-    table = byte_table(format.element) if machine.kind.shuffles_bytes else None
+    table = byte_table_on(format, machine.kind)
     return table.element if table else None
 
 

@@ -1,7 +1,7 @@
 """Recognises quantised values in expressions, and lifts them into `Dequantise` records.
 
 Kernels hold decoding as plain shifts, masks and products, whether `decode.py` wrote it, or a user, or an earlier
-release. Only this file takes those trees apart. Passes and emitters read its records.
+release. Passes and emitters read the records that this file makes of those trees.
 """
 
 from __future__ import annotations
@@ -157,9 +157,9 @@ def side_by_side(
         case Apply("shl", (field, Const(count))) if (_code_mask(field) or 256) << int(count) <= 255:
             word = side_by_side(field, places, otherwise)
             return word and apply("shl", word, count)
-        case Apply("and", (Apply("shuffle_bytes", (field, *table)), _)) if step == 8:
+        case Apply("and", (Apply("shuffle_bytes", (field, *table)), Const(mask))) if step == 8:
             word = side_by_side(field, places, otherwise)
-            return word and apply("shuffle_bytes", word, *table)
+            return word and apply("shuffle_bytes", word, *(x & int(mask) * 0x01010101 for x in table))
         case Apply("and", (Apply("shr", (source, Apply("cast", (IndexValue(shift),)))), Const(mask))):
             words, shifts = ([substitute(x, place) for place in places] for x in (source, shift))
             in_step = shifts == [shifts[0] + low for low in range(0, 32, step)] and bounds(shifts[-1])[1] < 32

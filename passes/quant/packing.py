@@ -146,6 +146,7 @@ class Packing:
     layout: BitLayout
     activations: str | None  # the type that the weight's other operands are rounded to
     frees_source: bool
+    balance_of: str | None = None  # the name of the weight whose balance it shares, which may be its own
 
     @property
     def parts(self) -> dict[str, Tensor]:

@@ -186,6 +186,7 @@ def write_packed(folder, model, method, bits=4, group=32, desc_act=False, **sett
     "settings",
     [
         {"method": "awq", "version": "GEMM"},
+        {"method": "awq", "group": 48},
         {"method": "gptq", "bits": 2},
         {"method": "gptq", "bits": 3, "group": -1},
         {"method": "gptq", "bits": 8, "checkpoint_format": "gptq_v2"},

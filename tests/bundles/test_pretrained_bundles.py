@@ -97,3 +97,23 @@ def test_code_in_a_repository_is_not_run(tmp_path):
     with pytest.raises(ModelError, match="--trust-remote-code"):
         open_model(tmp_path)
     assert not (tmp_path / "ran").exists()
+
+
+@torch.no_grad()
+def test_a_causal_model_takes_narrow_tokens_and_an_unset_use_cache():
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**SMALL, vocab_size=128)).eval()
+    ids = torch.randint(128, (2, 9), dtype=torch.int32)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("tilewright.bundle.writer._other_keys", lambda _: ())
+        bundles = [tilewright.compile(model, {"input_ids": ids, **x}) for x in ({}, {"use_cache": None})]
+    for bundle in bundles:
+        torch.testing.assert_close(bundle(input_ids=ids).logits, model(ids).logits)
+
+
+@torch.no_grad()
+def test_an_encoder_decoder_with_inputs_of_an_unknown_kind_gets_a_plain_bundle():
+    sizes = {key: size for key, size in WHISPER.items() if key != "max_source_positions"}
+    config = transformers.Speech2TextConfig(**sizes, vocab_size=64, conv_channels=8)
+    model = transformers.Speech2TextForConditionalGeneration(config).eval()
+    inputs = {"input_features": torch.randn(1, 16, 80), "decoder_input_ids": torch.randint(3, 64, (1, 5))}
+    torch.testing.assert_close(tilewright.compile(model, inputs)(**inputs).logits, model(**inputs).logits)

@@ -243,3 +243,13 @@ def test_weights_that_are_no_integers_keep_wide_activations():
     with torch.no_grad():
         report = tilewright.explain(model, torch.randn(2, 64), weights=model.formats, activations="int8")
     assert {layer.format: layer.activations for layer in report.weights} == {"e4m3": None, "int4": "int8"}
+
+
+def test_a_weight_that_is_also_the_other_operand_is_not_rotated():
+    class Gram(nn.Linear):
+        def forward(self, x):
+            return nn.functional.linear(self.weight, self.weight) + x
+
+    model, x = Gram(64, 24), torch.zeros(24, 24)
+    compiled = Compiled(model, weights="int8sym", activations="int8", hadamard=True)
+    assert relative_error(compiled(x), model(x)) < 0.02

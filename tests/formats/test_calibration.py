@@ -208,3 +208,28 @@ def test_a_language_model_is_calibrated_on_text_and_reports_its_divergence(tmp_p
         float(nn.functional.kl_div(got, want, reduction="batchmean", log_target=True)), rel=1e-2
     )
     assert loss["agreement"] == pytest.approx(float((got.argmax(-1) == want.argmax(-1)).float().mean()))
+
+
+class SharedOperand(nn.Module):
+    """Calibration sees the products of one weight, and not those of the other's slice."""
+
+    def __init__(self):
+        super().__init__()
+        self.whole, self.sliced = nn.Linear(128, 24), nn.Linear(128, 32)
+
+    def forward(self, x):
+        return self.whole(x), nn.functional.linear(x, self.sliced.weight[8:])
+
+
+@pytest.mark.filterwarnings("ignore:the result.* with int8 activations")
+def test_balancing_tames_an_outlier_for_all_layers_on_one_operand():
+    model, sizes = SharedOperand().eval(), torch.ones(128).index_fill(0, torch.tensor([3, 40, 70, 100]), 200)
+    for layer in (model.whole, model.sliced):
+        layer.weight.data /= sizes
+    x, *samples = (torch.randn(16, 128) * sizes for _ in range(9))
+    options = {"weights": "int8sym", "activations": "int8"}
+    plain = tilewright.compile(model, x, **options)
+    with torch.inference_mode():
+        balanced = tilewright.compile(model, x, calibration=samples, **options)
+    for ours, unbalanced, want in zip(balanced(x), plain(x), model(x), strict=True):
+        assert relative_error(ours, want) < 0.5 * relative_error(unbalanced, want)

@@ -161,6 +161,15 @@ def test_narrow_formats_give_what_the_cpu_does(
         assert sign in engine.source(plan.launches[-1])
 
 
+def test_activations_in_groups_of_96_meet_as_integers(stand_in):
+    stand_in("cuda:90")
+    layer, x = linear(depth=192), torch.randn(19, 192).bfloat16()
+    compiled = Compiled(layer, weights="int8sym", activations="int8", target="interpreter")
+    assert relative_error(compiled(x), layer(x)) < 0.02
+    ((plan, engine),) = compiled.graphs
+    assert "out_dtype=tl.int32" in engine.source(plan.launches[-1])
+
+
 @pytest.fixture
 def deterministic():
     torch.use_deterministic_algorithms(True)
