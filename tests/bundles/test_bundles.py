@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import io
+import itertools
 import json
 import pickle
 import zipfile
@@ -151,7 +152,12 @@ def test_a_rebuild_keeps_the_schedules_of_every_range():
 
 def test_a_damaged_or_newer_bundle_is_refused(saved, tmp_path):
     whole, path = saved[1].read_bytes(), tmp_path / "bad.tw"
-    flipped = (whole[:at] + bytes([whole[at] ^ 4]) + whole[at + 1 :] for at in (140, 2000, len(whole) // 2))
+    members = zipfile.ZipFile(io.BytesIO(whole)).infolist()
+    inside = [
+        140,
+        *((x.header_offset + after.header_offset) // 2 for x, after in itertools.pairwise(members)),
+    ]
+    flipped = (whole[:at] + bytes([whole[at] ^ 4]) + whole[at + 1 :] for at in inside)
     cases = [(b"", "empty"), (whole[:-100], "truncated"), (b"text", "not a bundle")]
     for content, message in [*cases, *((x, "damaged") for x in flipped)]:
         path.write_bytes(content)

@@ -31,7 +31,7 @@ from tilewright.tuning.variants import Variant
 
 
 class Layers(nn.Module):
-    """The rules fuse each product into the norm after it. The scan keeps the layers apart."""
+    """The rules fuse each product into the norm after it. The scans keep the layers apart."""
 
     def __init__(self, count=1):
         super().__init__()
@@ -40,7 +40,7 @@ class Layers(nn.Module):
     def forward(self, x):
         for layer in self.layers:
             x = F.layer_norm(layer(x), (96,))
-            x = x * x.cumsum(0) / 16
+            x = x.cumsum(0) * x.cumsum(1) / 96
         return x
 
 
@@ -119,7 +119,7 @@ def test_repeated_layers_share_one_subprogram_that_has_their_kernel():
     rules = rules_for(Layers(6), torch.randn(96, 96))
     product = max(rules.counts, key=lambda x: (len(reductions_in(*x.roots)), rules.counts[x]))
     found = openings(rules, [product])
-    assert sorted(len(x.places) for x in found) == [1, 1, 3]  # the first and the last have other neighbours
+    assert sorted(len(x.places) for x in found) == [5]  # the first layer reads no scans
     for opening in found:
         verify(opening.subprogram.given.program)
         assert product in opening.start.counts and len(opening.start.graph.steps) <= 5
@@ -149,7 +149,7 @@ def fused_takes(monkeypatch, tmp_path):
 def test_only_a_clear_prediction_overrules_the_rules(fused_takes, seconds, once_chosen, splits):
     fused_takes(seconds, once_chosen)
     compiled = compiled_right(Layers(4), torch.randn(96, 96))
-    assert len(compiled.parts) == (13 if splits else 9) and len(ways_of(compiled)) == 4 * splits
+    assert len(compiled.parts) == (17 if splits else 13) and len(ways_of(compiled)) == 4 * splits
 
 
 def test_predictions_decide_for_symbolic_sizes_and_quantised_weights(fused_takes):
@@ -198,7 +198,7 @@ def test_no_prediction_has_long_attention_store_its_scores(monkeypatch, tmp_path
 def test_a_fault_among_the_alternatives_leaves_the_rules_graph(monkeypatch, tmp_path, caplog):
     monkeypatch.setenv("TILEWRIGHT_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(variants, "predicted_seconds", lambda *_: 1 / 0)
-    assert len(compiled_right(Layers(), torch.randn(256, 96)).parts) == 3
+    assert len(compiled_right(Layers(), torch.randn(256, 96)).parts) == 4
     assert "weighing its alternatives failed. Tilewright failed with ZeroDivisionError" in caplog.text
 
 
