@@ -34,17 +34,17 @@ from processes import in_fresh_process, others_cpu_seconds
 
 Benchmark = Callable[[argparse.Namespace], Iterator[Row]]
 
-RACE = (racing.race, llama_cpp.decode, compile_cost.overhead)
+RACE = (racing.race, racing.int8, racing.memory)
 BENCHMARKS: dict[str, Benchmark] = {
     function.__name__: function
     for function in (
         *RACE,
-        *(racing.int8, racing.memory, generation.chat, generation.encoder_decoders, generation.sentences),
+        *(llama_cpp.decode, generation.chat, generation.encoder_decoders, generation.sentences),
         *(inference.matmul, inference.shapes, inference.generate),
         *(attention.attention, attention.attention_memory, attention.decoding),
         *(low_precision.gemv, low_precision.batches, low_precision.quality),
         *(low_precision.calibration, layers.layers, layers.lengths, layers.convolution_training),
-        *(compile_time.first_call, compile_time.bundles, compile_cost.scaling),
+        *(compile_time.first_call, compile_time.bundles, compile_cost.scaling, compile_cost.overhead),
         *(training.finetune, serving.threads, serving.requests),
     )
 }

@@ -85,7 +85,7 @@ def plot(rows: list[Row], path: Path) -> None:
         )
     axes.axhline(1, color="black", linewidth=0.8)
     axes.set_xticks(range(len(raced)), list(raced), rotation=45, ha="right")
-    axes.set_ylabel("speed, as a multiple of the fastest peer's")
+    axes.set_ylabel("against the fastest peer")
     axes.spines[["top", "right"]].set_visible(False)
     axes.legend(frameon=False)
     figure.savefig(path, dpi=100)
