@@ -26,7 +26,6 @@ from tilewright.ir.printer import to_text
 from tilewright.ir.program import Kernel
 from tilewright.passes.gpu.lower import LAUNCH_KNOBS, tile_for_gpu
 from tilewright.passes.gpu.mma import mmas_of
-from tilewright.passes.kernel.canonicalise import KernelCall
 from tilewright.passes.lower import space_of
 from tilewright.passes.schedule.space import Schedule
 from tilewright.passes.target.gpus import GPUS
@@ -71,9 +70,9 @@ def kernels_by_family() -> dict[str, list[Kernel]]:
     graphs = list(small_graphs())
     for workload in WORKLOADS:
         graphs += graphs_of(*without_values(workload, 1), workload.options, workload.backward)
-    steps = (step for graph in graphs for step in graph.optimised(engine_for("cuda:90")).steps)
+    calls = (call for graph in graphs for call in graph.optimised(engine_for("cuda:90")).calls)
     families: dict[str, list[Kernel]] = {family: [] for family in SHARES}
-    for kernel in dict.fromkeys(step.kernel for step in steps if isinstance(step, KernelCall)):
+    for kernel in dict.fromkeys(call.kernel for call in calls):
         families[family_of(kernel)].append(kernel)
     return families
 

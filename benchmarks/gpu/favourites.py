@@ -31,7 +31,6 @@ from tilewright.passes.gpu.heuristic import whole_axes
 from tilewright.passes.gpu.lower import LAUNCH_KNOBS, tile_for_gpu
 from tilewright.passes.gpu.mma import mmas_of
 from tilewright.passes.gpu.space import gpu_space
-from tilewright.passes.kernel.canonicalise import KernelCall
 from tilewright.passes.schedule.space import Schedule, block_key
 from tilewright.passes.target.machine import Machine, gpu_machine
 from tilewright.triton.codegen.settings import Settings
@@ -46,9 +45,7 @@ def attentions() -> Iterator[Kernel]:
         inputs = {name: torch.empty(1, heads, length, size, dtype=torch.bfloat16) for name in ("a", "b", "c")}
         attend = partial(F.scaled_dot_product_attention, is_causal=True)
         for graph in graphs_of(lambda a, b, c, attend=attend: attend(a, b, c), inputs, {}):
-            yield from (
-                x.kernel for x in graph.optimised(engine_for("cuda:90")).steps if isinstance(x, KernelCall)
-            )
+            yield from (x.kernel for x in graph.optimised(engine_for("cuda:90")).calls)
 
 
 def matmuls() -> Iterator[Kernel]:

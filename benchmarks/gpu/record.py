@@ -32,7 +32,6 @@ from tilewright.costmodel.records import HOT
 from tilewright.ir.program import Kernel
 from tilewright.measure.workload import Loaded, Workload
 from tilewright.passes.analysis.work import bytes_moved, flops
-from tilewright.passes.kernel.canonicalise import KernelCall
 from tilewright.passes.lower import apply_schedule, space_of
 from tilewright.passes.plan.plan import Launch
 from tilewright.passes.schedule.space import Schedule
@@ -61,7 +60,7 @@ def kernel_of(problem: Problem, engine: TritonEngine) -> Kernel:
     model = problem.model()
     tensors = [torch.empty(shape, dtype=torch.bfloat16) for shape in problem.shapes]
     (graph,) = graphs_of(lambda tensors: model(*tensors), {"tensors": tensors}, problem.options)
-    kernels = (step.kernel for step in graph.optimised(engine).steps if isinstance(step, KernelCall))
+    kernels = (call.kernel for call in graph.optimised(engine).calls)
     return max(kernels, key=lambda kernel: flops(kernel) + bytes_moved(kernel))
 
 

@@ -178,7 +178,7 @@ class Policy:
 
 
 def _entangles(definition: Definition, load: Load) -> bool:
-    """Whether a load ties a contraction's rows to its columns by a division, or to its batch by a gather."""
+    """Whether a load ties a contraction's rows to its columns or its batch, by a division or a gather."""
     is_mostly_read = SPARSE * trip_count(load.free) > hint(definition.tensor.numel)
     at = dict(zip(definition.indices, load.indices, strict=True))
     for found in filter(None, map(contraction_of, reductions_in(definition.value))):
