@@ -24,7 +24,6 @@ from tilewright.bench.race import sample_in_turns
 
 PAUSE_SECONDS = 0.06  # ONNX Runtime's threads spin for longer than OpenMP's
 ENOUGH_SECONDS = 12
-AT_ONCE = 2  # contenders that compile
 IN_MEMORY = "MiniLM 1x32,MiniLM 8x128,distilgpt2,SmolLM2 1x128,ViT-B 1,ResNet-50 1,ResNet-50 8"
 
 
@@ -77,7 +76,8 @@ def _race(workload: Workload, names: list[str], settings: Namespace) -> Row:
     with contextlib.ExitStack() as stack:
         for name in names:
             # A search measures, so it starts last and alone.
-            while len(starting := [x for x in lanes if x not in found]) >= (1 if name == SEARCH else AT_ONCE):
+            at_once = 1 if name == SEARCH else settings.jobs
+            while len(starting := [x for x in lanes if x not in found]) >= at_once:
                 found[starting[0]] = lanes[starting[0]].ready()
             print(f"{workload.name}: starting {name}", file=sys.stderr)
             lanes[name] = stack.enter_context(contextlib.closing(Lane(workload, name, settings)))

@@ -93,6 +93,7 @@ def main() -> int:
     parser.add_argument(
         "--work", type=Path, default=Path("build/bench"), help="keeps what contenders compile"
     )
+    parser.add_argument("--jobs", type=int, default=2, help="contenders that compile at once")
     parser.add_argument("--inductor", action="store_true", help="add Inductor as a peer in attention")
     parser.add_argument("--threads", type=int, default=torch.get_num_threads())
     parser.add_argument("--json", type=Path, default=Path("build/benchmarks.json"))
